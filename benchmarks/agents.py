@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from trimtab import Env, Recipe, Reply
-from trimtab.commands.train import run_training
+from trimtab.commands.train import open_trainer
 from trimtab.core.progress import Progress
 from trimtab.envs.function_tools import FunctionTools
 from trimtab.sampler.engine import BuiltinSampler
@@ -50,7 +50,8 @@ class Chatter(Env):
 
 def train_for_metrics(folder: Path, steps: int, **sections: Any) -> list[dict[str, Any]]:
     recipe = Recipe(run={"dir": folder, "steps": steps}, **sections)
-    run_training(recipe, restart=False, screen=logging.NullHandler(), progress=Progress())
+    with open_trainer(recipe, restart=False, screen=logging.NullHandler(), progress=Progress()) as trainer:
+        trainer.train()
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
 
 

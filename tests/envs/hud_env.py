@@ -57,6 +57,8 @@ async def reach(target: int):
         raise RuntimeError("The grader broke")
     if answer == "error":
         yield {"score": 9, "isError": True, "content": "No judge"}
+    if answer == "skip the grade":
+        return
     yield state["count"] / target + (answer == "Bonus")
 
 

@@ -128,3 +128,17 @@ def test_a_hud_task_may_be_graded_by_subscores_and_has_no_unknown_setting(tokeni
     assert run_episodes(tokenizer, [], rows=[TASK | {"evaluate_tool": evaluate}])[0].reward == 1.25
     with pytest.raises(TrimtabError, match=r"row 1: agent_config has the unknown key allowed_tool\. Did you mean"):
         run_episodes(tokenizer, [], rows=[TASK | {"agent_config": {"allowed_tool": []}}])
+
+
+@pytest.mark.parametrize(("given", "reward", "warns"), [(None, None, True), (0.0, None, False), (None, one, False)])
+def test_an_env_that_gives_no_reward_is_named_if_nothing_else_scores(tokenizer, caplog, given, reward, warns):
+    class Quiet(Env):
+        async def reset(self, row):
+            return "Say a word"
+
+        async def step(self, message):
+            return Reply(reward=given, done=True)
+
+    episodes = run_episodes(tokenizer, ["a"], ["b"], env={"use": Quiet}, reward=reward)
+    assert [episode.reward for episode in episodes] == [float(reward is one)] * 2
+    assert caplog.text.count("The environment has given no reward in 2 episodes") == warns

@@ -125,6 +125,13 @@ def test_an_environment_that_crashes_hangs_or_cannot_grade_costs_only_its_episod
 
 
 @pytest.mark.slow
+def test_a_template_that_yields_no_grade_scores_zero_with_a_warning(tokenizer, hud, caplog):
+    episodes = run_episodes(tokenizer, ["skip the grade"], ["Bonus"], rows="env.py", env={"hud": hud()})
+    assert [(episode.reward, episode.error) for episode in episodes] == [(0, None), (1, None)]
+    assert caplog.text.count("The hud template reach ended without a grade") == 1
+
+
+@pytest.mark.slow
 def test_a_workspace_gives_shell_tools_and_episodes_that_share_one_take_turns(tokenizer, hud, caplog):
     Path("shell.py").write_text(SHELL)
     script = [call("bash", command="echo line >> log; cat log")]

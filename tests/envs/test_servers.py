@@ -54,13 +54,14 @@ def test_a_task_has_one_session_per_episode_and_hides_its_own_tools(tokenizer, c
     assert " ".join(BARE["args"]) in caplog.text
 
 
-def test_a_task_file_may_hold_arrays_json_text_and_several_servers(tokenizer):
+def test_a_task_file_may_hold_arrays_json_text_and_several_servers(tokenizer, caplog):
     as_text = {key: value if key == "prompt" else json.dumps(value) for key, value in TASK.items()}
     graded = [TASK | {"evaluate_tool": [{"name": "grade", "arguments": {"key": k}}]} for k in ("grade", "score", "x")]
     both = {"mcp_config": {"a": BARE, "b": BARE}, "setup_tool": {"name": "b_start", "arguments": {"at": 3}}}
     both |= {"evaluate_tool": {"name": "b_grade", "arguments": {"key": "reward"}}}
     Path("tasks.jsonl").write_text("\n".join(map(json.dumps, [as_text, graded, TASK | both])))
     assert [episode.reward for episode in run_episodes(tokenizer, [], rows="tasks.jsonl")] == [10, 10, 10, 0, 3]
+    assert caplog.text.count("evaluate_tool returned no reward or grade or score") == 1
 
 
 @pytest.mark.slow

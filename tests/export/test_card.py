@@ -89,3 +89,13 @@ def test_a_local_base_model_is_not_named_as_a_hub_id(tiny):
     make_run(tiny())
     assert export() == 0
     assert ModelCard.load("out/README.md").data.to_dict().keys() == {"library_name", "pipeline_tag", "tags"}
+
+
+def test_a_base_model_in_a_hub_cache_is_named_by_its_id_and_commit(tiny, capsys):
+    commit = "a1" * 20
+    make_run(shutil.copytree(tiny(), f"cache/models--owner--base-1.5b/snapshots/{commit}"))
+    assert export("adapter") == 0
+    config = json.loads(Path("out/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/base-1.5b", commit)
+    assert ModelCard.load("out/README.md").data.base_model == "owner/base-1.5b"
+    assert "as this machine knows it" not in "".join(capsys.readouterr())

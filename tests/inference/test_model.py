@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.random_models import save_tiny
 from tests.export.saved_run_support import make_run
+from trimtab.commands.eval_recipes import scoring_overrides
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.fast_paths import PathFault, SelfCheckVerdict
 from trimtab.core.records import GenerationRequest, SamplingParams
@@ -118,8 +119,9 @@ def test_sampling_defaults_come_from_training_or_from_the_model(tiny):
 @pytest.mark.parametrize(
     ("name", "override", "words"),
     [
-        ("run", "optimizer.lr=1", "optimizer.lr: this key does not apply"),
-        ("run", "resources={workers: 2}", "resources.workers: this key does not apply"),
+        ("run", "optimizer.lr=1", "optimizer.lr: this key has no effect on generated text"),
+        ("run", "resources={workers: 2}", "resources.workers: this key has no effect"),
+        ("run", "sampling.temprature=1", "there is no such key. Did you mean sampling.temperature"),
         ("run", "temperature=1", "Did you mean sampling.temperature"),
         ("run", "sampling.top_p=2", "sampling.top_p: must be less than or equal to 1"),
         ("run", "revision=main", "keeps the revision"),
@@ -132,3 +134,10 @@ def test_a_wrong_name_or_override_is_refused(tiny, name, override, words):
     make_run(tiny())
     with pytest.raises(InputError, match=words):
         open_model(name, [override])
+
+
+@pytest.mark.parametrize("override", ["sampling.top_k=3", "eval.sampling.top_k=3", "sampling={top_k: 3}"])
+def test_generating_and_scoring_take_the_same_sampling_overrides(tiny, override):
+    make_run(tiny())
+    assert open_model("run", [override]).config.sampling.top_k == 3
+    assert int(scoring_overrides([override]).get("eval.sampling.top_k")) == 3

@@ -58,6 +58,22 @@ def test_a_row_gives_the_prompt_of_training_with_or_without_its_answer(prompt_of
     assert prompt_of({"prompt": "Why?", "choices": "Secret"}, "grpo", columns={"target": "gone"}) == plain
 
 
+def test_a_row_is_read_with_the_own_columns_and_map_of_a_source(prompt_of):
+    plain = prompt_of.rendered(USER)
+    Path("ask.py").write_text("def ask(row):\n    return {'prompt': row['word'] + '?'}\n")
+    reviews = {"path": "/gone/a.csv", "columns": {"prompt": "Review", "system": None}}
+    words = {"path": "/gone/b.csv", "map": f"{Path('ask.py').absolute()}:ask"}
+    assert prompt_of({"Review": "Why?", "question": "Other"}, train=[reviews], columns={"system": "Tone"}) == plain
+    assert prompt_of({"word": "Why"}, train=[words]) == plain
+    mixed = [reviews, words, {"path": "/gone/c.csv"}]
+    for row in ({"Review": "Why?"}, {"word": "Why"}, {"question": "Why?"}, {"prompt": "Why?"}):
+        assert prompt_of(row, train=mixed) == plain, row
+    both = {"Review": "Why?", "question": "Other"}
+    with pytest.raises(RowError, match="would make different prompts"):
+        prompt_of(both, train=mixed)
+    assert prompt_of(both, train=mixed, overrides=["data.columns.prompt=Review"]) == plain
+
+
 def test_the_rest_of_a_prompt_reaches_the_model(prompt_of):
     with_system = prompt_of.rendered(SYSTEM, USER)
     assert prompt_of({"prompt": "Why?", "system": "Be brief."}) == with_system

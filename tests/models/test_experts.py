@@ -31,7 +31,7 @@ from trimtab.models.pretrained import load_pretrained
 from trimtab.models.quantization import quantize_in_place
 from trimtab.models.spec import read_model_spec
 from trimtab.planner.trace.model_stats import compute_model_stats
-from trimtab.recipe.schema import TuningConfig
+from trimtab.recipe.schema import Recipe, TuningConfig
 
 SAMPLES = group_samples(completions=(7, 2))
 
@@ -229,6 +229,19 @@ def test_what_cannot_be_adapted_is_refused(tiny, family, tuning, message):
 )
 def test_the_default_adapts_the_output_projection_of_a_recurrent_layer(tiny, family, projection):
     assert projection in adapted(skeleton(tiny(family)))
+
+
+def test_all_linear_means_the_default_targets(tiny):
+    model = tiny("deepseek_v3")
+    assert adapted(skeleton(model, targets="all-linear")) == adapted(skeleton(model))
+    for tuning, words in [({"targets": ["all-linear", "lm_head"]}, "cannot be listed"), ({"method": "full"}, "no use")]:
+        with pytest.raises(InputError, match=words):
+            Recipe(
+                model="owner/model",
+                data={"train": "demo:train"},
+                reward="exact",
+                tuning={"targets": "all-linear"} | tuning,
+            )
 
 
 def test_a_run_that_continues_an_adapter_may_repeat_its_targets_or_merge_it(tiny, tmp_path):

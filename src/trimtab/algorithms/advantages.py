@@ -5,6 +5,7 @@ The first three are the built-in values of `algorithm.advantage`. Each works unc
 
 import reprlib
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def leave_one_out(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def group_advantages(function: UserFunction, rewards: Sequence[float], episodes: list[dict[str, Any]]) -> list[float]:
     """Call `algorithm.advantage` on the scored episodes of one group, and check that it gives each a number."""
-    result = function({"rewards": np.array(rewards, dtype=np.float64), "episodes": episodes})
+    result = function({"rewards": np.array(rewards, dtype=np.float64), "episodes": list(map(deepcopy, episodes))})
     try:
         advantages = np.array(result.tolist() if hasattr(result, "tolist") else result)
     except (ValueError, TypeError, RuntimeError):

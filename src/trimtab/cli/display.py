@@ -47,28 +47,42 @@ class _ConsoleHandler(logging.Handler):
         self._console.print(Text(record.getMessage(), style=style), soft_wrap=not is_warning)
 
 
-class LiveView(Progress):
+class LiveSpinner(Progress):
+    """A spinner beside the present activity, redrawn in place. A subclass draws more in `_render`."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._spinner = Spinner("dots", style="cyan")
+        self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
+
+    def set_activity(self, text: str | None) -> None:
+        if text is None:
+            self._live.stop()
+        else:
+            self._spinner.update(text=Text(text))
+            self._live.start(refresh=True)
+
+    def _render(self) -> RenderableType:
+        return self._spinner
+
+
+class LiveView(LiveSpinner):
     """A progress bar, a sparkline of the metric that should improve, and the latest sample, redrawn in place."""
 
     def __init__(self, console: Console) -> None:
-        self._spinner = Spinner("dots", style="cyan")
-        self._activity = ""
         self._step = self._steps = 0
         self._name = ""
         self._curve: Sequence[float] = ()
         self._seconds: list[float] = []
         self._stepped_at = 0.0
         self._latest: StepView | None = None
-        self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
+        super().__init__(console)
 
     def set_activity(self, text: str | None) -> None:
-        if text is not None:
-            self._activity = text
-            self._live.start(refresh=True)
-        elif self._live.is_started:
-            self._live.stop()
-            if self._latest:
-                self._live.console.print(self._table(running=False))
+        is_ending = text is None and self._live.is_started
+        super().set_activity(text)
+        if is_ending and self._latest:
+            self._live.console.print(self._table(running=False))
 
     def set_position(self, step: int, steps: int, name: str, curve: Sequence[float]) -> None:
         self._step, self._steps, self._curve = step, steps, curve
@@ -81,7 +95,6 @@ class LiveView(Progress):
         self._latest = view
 
     def _render(self) -> RenderableType:
-        self._spinner.update(text=Text(self._activity))
         return Group(self._table(running=True), self._spinner) if self._steps else self._spinner
 
     def _table(self, *, running: bool) -> Table:

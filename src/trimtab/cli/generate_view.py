@@ -3,13 +3,11 @@
 import logging
 import time
 
-from rich.console import Console, RenderableType
-from rich.live import Live
+from rich.console import RenderableType
 from rich.progress_bar import ProgressBar
-from rich.spinner import Spinner
 from rich.table import Table
-from rich.text import Text
 
+from trimtab.cli.display import LiveSpinner
 from trimtab.commands.generate import RowProgress
 from trimtab.core.text import format_seconds
 
@@ -52,20 +50,8 @@ class RowLines(RowProgress):
         return f"{text}, {self._tokens / seconds:,.0f} tokens/s, about {format_seconds(left)} left"
 
 
-class RowBar(RowLines):
+class RowBar(LiveSpinner, RowLines):
     """A spinner while the model loads, and then a progress bar that is redrawn in place."""
-
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self._spinner = Spinner("dots", style="cyan")
-        self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
-
-    def set_activity(self, text: str | None) -> None:
-        if text is None:
-            self._live.stop()
-        else:
-            self._spinner.update(text=Text(text))
-            self._live.start(refresh=True)
 
     def _report(self) -> None:
         """Do nothing, since the bar is redrawn on a timer."""

@@ -8,13 +8,11 @@ from pathlib import Path
 from textwrap import indent
 
 from rich.console import Console, Group, RenderableType
-from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.cli.display import open_screen
+from trimtab.cli.display import LiveSpinner, open_screen
 from trimtab.commands.sweep_scheduler import SweepProgress
 from trimtab.core.text import format_number, plural, printable
 from trimtab.sweeps.grid import describe_values
@@ -35,18 +33,10 @@ def open_sweep_display() -> tuple[logging.Handler, SweepProgress]:
     return screen, _LiveRuns(console) if console else SweepProgress()
 
 
-class _LiveRuns(SweepProgress):
+class _LiveRuns(LiveSpinner, SweepProgress):
     def __init__(self, console: Console) -> None:
-        self._spinner = Spinner("dots", style="cyan")
         self._running: Mapping[str, StepsDone | None] = {}
-        self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4, transient=True)
-
-    def set_activity(self, text: str | None) -> None:
-        if text is None:
-            self._live.stop()
-        else:
-            self._spinner.update(text=Text(text))
-            self._live.start(refresh=True)
+        super().__init__(console)
 
     def show_runs(self, running: Mapping[str, StepsDone | None], ended: int, total: int) -> None:
         self._running = running

@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.commands.notebook import python_display
 from trimtab.commands.result import Result, open_result
-from trimtab.commands.train import run_training
+from trimtab.commands.train import open_trainer
 from trimtab.core.plan import Plan
 from trimtab.core.runtime import infrequent_gc
 from trimtab.hardware.machine import Machine
@@ -33,11 +33,14 @@ def train(recipe: AnyRecipe, *, restart: bool = False, from_step: int | None = N
     checkpoint and lets the KeyboardInterrupt propagate.
     """
     recipe = _as_recipe(recipe)
-    with python_display() as (screen, progress):
-        folder = run_training(
+    with (
+        python_display() as (screen, progress),
+        open_trainer(
             recipe, restart=restart, from_step=from_step, screen=screen, progress=progress, in_python=True
-        )
-    return open_result(str(folder / "recipe.yaml"), recipe)
+        ) as trainer,
+    ):
+        trainer.train()
+    return open_result(str(trainer.folder.path / "recipe.yaml"), recipe)
 
 
 def load(folder: str | os.PathLike[str]) -> Result:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from trimtab.commands.eval import scoring_inputs
 from trimtab.commands.eval_models import find_candidate, recipe_candidate
-from trimtab.commands.eval_recipes import Overrides, ScoringRecipes
+from trimtab.commands.eval_recipes import ScoringRecipes, scoring_overrides
 from trimtab.commands.eval_results import ComparedModel, CompletionsFile
 from trimtab.core.errors import InputError
 from trimtab.core.progress import Progress
@@ -28,7 +28,7 @@ def run_compare(
     if len(names) < 2:
         remedy = f"To compare a run with its starting model, name {names[0]}@0 {names[0]}." if names else None
         raise InputError("compare needs at least two models.", remedy=remedy)
-    changes = Overrides.parse(overrides)
+    changes = scoring_overrides(overrides)
     for key in changes.within("model", "run.dir", "revision"):
         raise InputError(
             "compare takes its models as arguments.", key=key, remedy="Write RUN, RUN@STEP or ID@REVISION."

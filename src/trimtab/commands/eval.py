@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.commands.eval_models import Candidate, find_candidate
-from trimtab.commands.eval_recipes import Overrides, ScoringRecipes
+from trimtab.commands.eval_recipes import ScoringRecipes, scoring_overrides
 from trimtab.commands.eval_results import CompletionsFile, Evaluation
 from trimtab.core.progress import Progress
 from trimtab.core.runtime import Interrupts
@@ -39,7 +39,7 @@ def run_eval(
     `overrides` are `key=value` texts, and `values` gives dotted keys Python objects, such as rows or a reward function.
     If the run folder `name` is `trusted`, its code may run, as if the user had named its recipe.
     """
-    changes = Overrides.parse(overrides, values)
+    changes = scoring_overrides(overrides, values)
     run_dir, model = changes.get("run.dir"), changes.get("model")
     source = str(Path(name, "recipe.yaml")) if trusted else name
     base = find_candidate(source, None if model else step, run_dir=run_dir and resolve_path(run_dir))

@@ -7,12 +7,11 @@ its tuning come from each candidate. The user's overrides apply over both.
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Self
+from typing import Any
 
 from trimtab.commands.eval_models import Candidate
-from trimtab.core.errors import InputError, did_you_mean
+from trimtab.core.errors import InputError
 from trimtab.data.trained_columns import TrainedColumns
 from trimtab.hardware.parsing import get_nested
 from trimtab.inference.run_columns import trained_columns
@@ -21,12 +20,12 @@ from trimtab.models.files import locate_model
 from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
 from trimtab.recipe.changes import given_keys
 from trimtab.recipe.data import SourceConfig, is_source_entry
-from trimtab.recipe.fields import as_list, is_within, schema_keys
-from trimtab.recipe.schema import SAMPLER_KEYS, EvalSamplingConfig, Recipe
+from trimtab.recipe.fields import as_list, is_within
+from trimtab.recipe.overrides import SAMPLING_KEYS, OverrideRules, Overrides, override_error
+from trimtab.recipe.schema import SAMPLER_KEYS, Recipe
 from trimtab.recipe.stored import dotted_items, to_tree
 from trimtab.recipe.trust import refuse_untrusted
-from trimtab.recipe.validation_errors import RecipeError
-from trimtab.recipe.yaml_io import parse_override, with_tree_value
+from trimtab.recipe.yaml_io import with_tree_value
 from trimtab.sampler.vllm import checks as vllm_checks
 from trimtab.training.resolve import model_location
 
@@ -53,41 +52,21 @@ _DEVICE_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Overrides:
-    """The user's changes to the recipe, as dotted keys with their values."""
+_OVERRIDE_RULES = OverrideRules(
+    keys=_SCORING_KEYS,
+    result="a score",
+    renamed={key: f"eval.{key}" for key in SAMPLING_KEYS},  # A run's own `eval.sampling` would take precedence.
+    excepted=["resources.checkpointing"],
+)
 
-    items: Sequence[tuple[str, Any]]
 
-    @classmethod
-    def parse(cls, texts: Iterable[str], values: Mapping[str, Any] = {}) -> Self:
-        """Read each `key=value` and the Python `values`, and refuse any key that has no effect on a score."""
-        items = []
-        for key, value in [*map(parse_override, texts), *values.items()]:
-            is_split = isinstance(value, Mapping) and key in ("algorithm", "eval", "run", "sampling", "tuning")
-            items += [(f"{key}.{name}", item) for name, item in value.items()] if is_split else [(key, value)]
-        for key, value in items:
-            _check_applies(key)
-            if key in ("model", "run.dir") and not isinstance(value, str):
-                raise _refusal(key, "must be a name or a path.", "Give one, or remove it.")
-        # A run's own `eval.sampling` would take precedence over these.
-        for_evaluation = [f"sampling.{name}" for name in EvalSamplingConfig.model_fields]
-        return cls([(f"eval.{key}" if key in for_evaluation else key, value) for key, value in items])
-
-    @property
-    def keys(self) -> list[str]:
-        return [key for key, _ in self.items]
-
-    def get(self, key: str) -> Any:
-        return dict(self.items).get(key)
-
-    def within(self, *sections: str) -> list[str]:
-        """Return the keys that are among `sections`, or inside one of them."""
-        return [key for key in self.keys if is_within(key, sections)]
-
-    def apply(self, tree: Tree, *, without: Sequence[str] = ()) -> Tree:
-        items = (item for item in self.items if item[0] not in without)
-        return reduce(lambda changed, item: with_tree_value(changed, *item), items, tree)
+def scoring_overrides(texts: Iterable[str], values: Mapping[str, Any] = {}) -> Overrides:
+    """Read each `key=value` and the Python `values`, and refuse any key that has no effect on a score."""
+    overrides = _OVERRIDE_RULES.parse(texts, values)
+    for key, value in overrides.items:
+        if key in ("model", "run.dir") and not isinstance(value, str):
+            raise override_error(key, "must be a name or a path.", "Give one, or remove it.")
+    return overrides
 
 
 class ScoringRecipes:
@@ -97,7 +76,7 @@ class ScoringRecipes:
         self.base, self.overrides = base, overrides
         for key in overrides.within(*_UNTRAINED_KEYS):
             if all(candidate.run for candidate in candidates):
-                raise _refusal(key, "a run is scored with the model and the tuning that it was trained with.")
+                raise override_error(key, "a run is scored with the model and the tuning that it was trained with.")
         self._candidates = candidates
         self._tree = self._tree_of_base() if base.has_recipe else self._tree_for_bare_rows()
 
@@ -215,7 +194,7 @@ class ScoringRecipes:
             held_out = get_nested(tree, "data", "eval")
         if not _is_share(held_out):
             for key in self.overrides.within("data.train"):
-                raise _refusal(key, "only the rows of data.eval are scored.", "Give them as data.eval.")
+                raise override_error(key, "only the rows of data.eval are scored.", "Give them as data.eval.")
             stand_ins = _with_training_rewards(held_out, get_nested(tree, "data", "train"))
             self._require_reward_for(stand_ins, tree)
             tree = with_tree_value(tree, "data.train", stand_ins)  # The training rows are not read, and may be gone.
@@ -271,19 +250,6 @@ def _resources_for_scoring(base: Candidate) -> Tree:
         kept["device"] = "cpu"
     own_recipe = base.named_recipe if base.run else base.tree
     return {key: get_nested(own_recipe, "resources", key) for key in _DEVICE_KEYS} | kept
-
-
-def _check_applies(key: str) -> None:
-    if is_within(key, _SCORING_KEYS) and key != "resources.checkpointing":
-        return
-    known = [dotted for dotted, _ in schema_keys(Recipe)]
-    if key in known:
-        raise _refusal(key, "this key has no effect on a score.")
-    raise _refusal(key, "there is no such key.", did_you_mean(key, [k for k in known if is_within(k, _SCORING_KEYS)]))
-
-
-def _refusal(key: str, problem: str, remedy: str = "Remove it.") -> RecipeError:
-    return RecipeError(problem, place="override", key=key, remedy=remedy)
 
 
 def _uses_rollouts(tree: Tree) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from trimtab.commands.eval_models import Candidate
-from trimtab.commands.eval_recipes import Overrides, ScoringRecipes
+from trimtab.commands.eval_recipes import ScoringRecipes
 from trimtab.commands.eval_results import Evaluation
 from trimtab.commands.trained_rows import TrainedRows
 from trimtab.core.errors import DoesNotFitError, InputError, UntrustedCodeError, explain_out_of_memory
@@ -32,6 +32,7 @@ from trimtab.preprocess.chosen_rows import ChosenRows
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.fields import replace_key
 from trimtab.recipe.fingerprints import fingerprint
+from trimtab.recipe.overrides import Overrides
 from trimtab.recipe.stored import secrets_of
 from trimtab.runs.eval_log import EvalLog
 from trimtab.runs.saved_run import SavedRun

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from trimtab.commands.train import open_trainer, run_training
+from trimtab.commands.train import open_trainer
 from trimtab.core.errors import DevicesMissingError, TrimtabError, first_line
 from trimtab.core.progress import Progress
 from trimtab.core.text import printable
@@ -43,7 +43,8 @@ def train_run(recipe: Recipe, files: Mapping[Path, UserFile], send: Send) -> Non
     """Train or resume one run. Send its `StepsDone` and `RunWarning` as it goes, and a `RunFailure` if it fails."""
     pin_files(files)
     try:
-        run_training(recipe, restart=False, screen=_SentWarnings(send), progress=_SentProgress(send))
+        with open_trainer(recipe, restart=False, screen=_SentWarnings(send), progress=_SentProgress(send)) as trainer:
+            trainer.train()
     except Exception as error:
         failure = _report(error, recipe)
         send(failure)

@@ -28,23 +28,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def run_training(
-    recipe: Recipe,
-    *,
-    restart: bool,
-    from_step: int | None = None,
-    screen: logging.Handler,
-    progress: Progress,
-    in_python: bool = False,
-) -> Path:
-    """Train the recipe's run, and return its folder. If the call is `in_python`, advice names no flags."""
-    with open_trainer(
-        recipe, restart=restart, from_step=from_step, screen=screen, progress=progress, in_python=in_python
-    ) as trainer:
-        trainer.train()
-    return trainer.folder.path
-
-
 @contextmanager
 def open_trainer(
     recipe: Recipe,
@@ -55,7 +38,10 @@ def open_trainer(
     progress: Progress,
     in_python: bool = False,
 ) -> Iterator["Trainer"]:
-    """Lock the run folder, open the recipe's rewards and rows, and yield the `Trainer` that has resolved the job."""
+    """Lock the run folder, open the recipe's rewards and rows, and yield the `Trainer` that has resolved the job.
+
+    If the call is `in_python`, advice names no flags.
+    """
     if restart and from_step is not None:
         raise InputError("--restart discards the checkpoint that --from-step needs.", remedy="Give only one of them.")
     for name in recipe.run.trackers:

@@ -20,9 +20,9 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from trimtab.core.errors import InputError, ServiceError
+from trimtab.core.installed_code import is_installed_file
 from trimtab.envs.tools import to_reward
 from trimtab.recipe.env import ENDPOINT_VARIABLES
-from trimtab.recipe.fingerprints import is_installed_file
 from trimtab.recipe.user_code import load_function, loaded_files, pin_files
 
 _ACCOUNT_VARIABLE = re.compile(r"OPENAI_\w*(KEY|TOKEN|SECRET|HEADERS|PROXY|ORG|PROJECT)\w*")

@@ -6,7 +6,8 @@ import asyncio
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,7 +16,7 @@ from trimtab.core.records import Message, Prompt, Reply, Task
 from trimtab.data.errors import RowError
 from trimtab.data.messages import as_messages, read_content
 from trimtab.envs.hud.task_files import HudCall, HudTask, parse_reward
-from trimtab.envs.tools import EnvTool, EpisodeError, ToolContent, tool_error
+from trimtab.envs.tools import EnvTool, EpisodeError, MissingGradeError, ToolContent, tool_error
 
 if TYPE_CHECKING:
     from trimtab.envs.mcp_session import McpSession
@@ -118,12 +119,16 @@ class EpisodeEnv:
 
     async def evaluate(self, answer: str) -> float | None:
         """Return the reward that the environment gives once the episode is over. `answer` is the model's last text."""
-        reward = await self.user_env.evaluate(answer) if self.user_env else None
-        results = await self._call_hud_tools("evaluate_tool", self.hud.evaluate)
-        try:
-            return sum_rewards([reward, parse_reward(results) if results else None])
-        except TypeError as error:
-            raise EpisodeError(f"The task's evaluate_tool failed: {error}.") from None
+        rewards: list[float | None] = []
+        with self._zero_without_grade(rewards):
+            rewards.append(await self.user_env.evaluate(answer) if self.user_env else None)
+        if results := await self._call_hud_tools("evaluate_tool", self.hud.evaluate):
+            try:
+                with self._zero_without_grade(rewards):
+                    rewards.append(parse_reward(results))
+            except TypeError as error:
+                raise EpisodeError(f"The task's evaluate_tool failed: {error}.") from None
+        return sum_rewards(rewards)
 
     async def instance(self) -> Any:
         """Return the instance of a class for TRL, which rewards get in `environments`, or else None."""
@@ -137,6 +142,14 @@ class EpisodeEnv:
             self.warn_once("close", str(error))
         finally:
             await asyncio.gather(*(session.close() for session in self.sessions))
+
+    @contextmanager
+    def _zero_without_grade(self, rewards: list[float | None]) -> Iterator[None]:
+        try:
+            yield
+        except MissingGradeError as error:
+            self.warn_once(str(error), f"{error} Until then, such an episode gets 0.")
+            rewards.append(0.0)
 
     async def _open_sessions(self) -> list[EnvTool]:
         """Open the MCP sessions, and return those of their tools that the model may see."""

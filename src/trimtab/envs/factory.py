@@ -58,6 +58,8 @@ class EnvFactory:
         self._functions = FunctionTools([tool.use for tool in settings.tools if tool.use], settings.timeout_seconds)
         self._recipe_servers = [McpServer(**t.model_dump(exclude={"use"})) for t in settings.tools if not t.use]
         self.agent = AgentPool(settings.agent) if settings.agent else None
+        self.only_reward_for: set[str] = set()
+        """The `reward_key` of the rows that learn from no reward but the environment's."""
         self._task_servers: dict[str, McpServer] = {}
         self._max_local_task_servers = 0
         self._warned: set[str] = set()
@@ -98,6 +100,8 @@ class EnvFactory:
         if self.agent:
             self.agent.register_task(task, needs_reward=needs_reward)
             return
+        if needs_reward:
+            self.only_reward_for.add(task.reward_key)
         if self.hud:
             self.hud.register_task(task.row)
         if self.trl:

@@ -21,6 +21,10 @@ class EpisodeError(Exception):
     """The environment failed. If the model has acted in it, the episode gets the worst reward of its step."""
 
 
+class MissingGradeError(Exception):
+    """A hud task's grader has ended without a score. As in hud, the episode gets 0."""
+
+
 class ServerUnavailableError(EpisodeError):
     """A server cannot be reached, or is unavailable. The model is not the cause, so the episode is left unscored."""
 

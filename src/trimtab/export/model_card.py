@@ -22,12 +22,14 @@ def write_model_card(trained: TrainedModel, export: ModelExport, folder: Path) -
     write_atomically(folder / STAGES_FILE, to_json(run.secrets.hide(stages_to_json(stages)), indent=2))
 
 
-def base_model_name(trained: TrainedModel) -> str:
-    """Return the base model's Hub id or path, with any `${VARIABLE}` left as the recipe has it."""
-    in_recipe = trained.run.settings.model
-    if trained.base is None or ("${" in in_recipe and trained.start is trained.base):
-        return in_recipe
-    return trained.run.secrets.hide(trained.base.name)
+def base_model_and_commit(trained: TrainedModel) -> tuple[str, str | None]:
+    """Return the base model's Hub id if it is known, or else its path. A `${VARIABLE}` is left as the recipe has it."""
+    in_recipe, base = trained.run.settings.model, trained.base
+    if base is None:
+        return in_recipe, None
+    name, commit = base.on_hub or (base.name, None)
+    is_from_variable = "${" in in_recipe and trained.start is base and name == base.name
+    return in_recipe if is_from_variable else trained.run.secrets.hide(name), commit
 
 
 def usage_lines(trained: TrainedModel, *, is_adapter: bool) -> tuple[str, ...]:
@@ -79,7 +81,7 @@ def resized_vocabulary(base: ModelFiles, spec: ModelSpec) -> int | None:
 def _card_text(trained: TrainedModel, export: ModelExport, stages: list[Stage]) -> str:
     settings, tokenizer = trained.run.settings, trained.tokenizer
     stage, is_only_stage = stages[-1], len(stages) == 1
-    name, commit = base_model_name(trained), trained.base and trained.base.commit
+    name, commit = base_model_and_commit(trained)
     is_on_hub = bool(commit) and not Path(name).is_absolute() and "${" not in name
     if not is_on_hub and is_only_stage:
         name = PureWindowsPath(name).name  # It splits at either kind of slash.

@@ -16,7 +16,7 @@ from trimtab.export.merge import (
     by_parameter_id,
     narrowest_dtype,
 )
-from trimtab.export.model_card import base_model_name, usage_lines
+from trimtab.export.model_card import base_model_and_commit, usage_lines
 from trimtab.export.rounding import NOT_MEASURED, RoundingLoss
 from trimtab.export.trained_model import TrainedModel
 from trimtab.models.adapter_embeddings import frozen_embeddings
@@ -65,7 +65,7 @@ def write_adapter(trained: TrainedModel, folder: Path, options: ExportOptions) -
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
     config = tuned.peft_config["default"]
-    config.base_model_name_or_path, config.revision = base_model_name(trained), trained.frozen.commit
+    config.base_model_name_or_path, config.revision = base_model_and_commit(trained)
     config.inference_mode = True
     config.save_pretrained(folder)
     write_tokenizer_files(trained, folder)

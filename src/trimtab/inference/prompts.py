@@ -24,7 +24,7 @@ from trimtab.data.message_formats import is_blank
 from trimtab.data.messages import as_messages, text_of
 from trimtab.data.parsed_rows import ChatRow, Conversation
 from trimtab.data.rows import RowParser
-from trimtab.data.trained_columns import MAIN_ROLES
+from trimtab.data.trained_columns import MAIN_ROLES, TrainedColumns
 from trimtab.data.unmapped_columns import value_that_skips
 from trimtab.hardware.parsing import get_nested
 from trimtab.inference.run_columns import trained_columns
@@ -54,23 +54,59 @@ _IF_IT_IS_THE_ANSWER = (
 
 
 class PromptFormat:
-    """A model's `data.map`, columns and chat template. `row_map` is a `data.map` that was passed from Python."""
+    """A model's `data.map`, columns and chat template. `row_map` is a `data.map` that was passed from Python.
+
+    If a run's sources have their own columns or maps, a row may be in the format of any one of them.
+    """
 
     def __init__(self, model: "InferenceModel", row_map: RowMap | None = None) -> None:
-        self._model, self._data, self._row_map = model, model.config.data, row_map
-        self._columns = chosen_columns(model.choice)
-        self._parser_for = lru_cache(1000)(self._make_parser)
-        self._pair_parser = RowParser(self._data, RowFormat.PAIRS)
-        run, has_new_map = model.choice.run, bool(self._data.map and model.choice.overrides("data.map"))
-        self._trained = trained_columns(run, has_new_map=has_new_map) if run else None
-        self._visible = lru_cache(1000)(self._visible_columns)
+        choice = model.choice
+        has_new_map = bool(choice.config.data.map and choice.overrides("data.map"))
+        trained = trained_columns(choice.run, has_new_map=has_new_map) if choice.run else None
+        self._formats = [_SourceFormat(model, source, trained, row_map) for source in (choice, *choice.other_sources)]
 
     def map_fingerprint(self) -> str | None:
         """Return a digest of the code of `data.map`, once a row has been read."""
-        return self._data.map and code_fingerprint(expand_variables(self._data.map, "data.map"), "data.map")
+        return "".join(source.map_fingerprint() or "" for source in self._formats) or None
 
     def encode_prompt(self, prompt: Prompt) -> ModelInput:
         """Tokenize a text or a list of messages. A last turn by the assistant is left out, unless it has `prefix`."""
+        return self._formats[0].encode_prompt(prompt)
+
+    def encode_row(self, row: Any, folder: Path | None = None) -> ModelInput:
+        """Tokenize a row's prompt, or raise `RowError`. The paths of its images are relative to `folder`."""
+        prompts, errors = [], []
+        for source in self._formats:
+            try:
+                prompts.append(source.encode_row(row, folder))
+            except RowError as error:
+                errors.append(error)
+        if not prompts:
+            raise errors[0]
+        if any(not np.array_equal(other.ids, prompts[0].ids) for other in prompts[1:]):
+            problem = "the run's sources have their own columns or map, and would make different prompts of this row."
+            raise RowError(problem, remedy="Say how to read it, with data.columns.prompt=NAME or data.map.")
+        return prompts[0]
+
+
+class _SourceFormat:
+    """The way in which one of a run's sources read its rows."""
+
+    def __init__(
+        self, model: "InferenceModel", choice: ModelChoice, trained: TrainedColumns | None, row_map: RowMap | None
+    ) -> None:
+        self._model, self._choice, self._data, self._trained = model, choice, choice.config.data, trained
+        has_own_map = choice.run and choice.stored_data.get("map") != get_nested(choice.run.tree, "data", "map")
+        self._row_map = None if has_own_map else row_map
+        self._columns = chosen_columns(choice)
+        self._parser_for = lru_cache(1000)(self._make_parser)
+        self._pair_parser = RowParser(self._data, RowFormat.PAIRS)
+        self._visible = lru_cache(1000)(self._visible_columns)
+
+    def map_fingerprint(self) -> str | None:
+        return self._data.map and code_fingerprint(expand_variables(self._data.map, "data.map"), "data.map")
+
+    def encode_prompt(self, prompt: Prompt) -> ModelInput:
         column = "prompt" if isinstance(prompt, str) else "messages"
         if column == "prompt" and "text" in self._columns:
             return self._encode_text(prompt)
@@ -78,11 +114,10 @@ class PromptFormat:
         return self._encode_task(parsed)
 
     def encode_row(self, row: Any, folder: Path | None = None) -> ModelInput:
-        """Tokenize a row's prompt, or raise `RowError`. The paths of its images are relative to `folder`."""
         if not isinstance(row, Mapping):
             raise RowError(f"the row is a {type(row).__name__}.", remedy='Write an object, such as {"prompt": "..."}.')
         if self._row_map is None:
-            self._row_map = _load_map(self._model)
+            self._row_map = _load_map(self._choice)
         missing: list[str] = []
         while True:
             try:
@@ -114,7 +149,7 @@ class PromptFormat:
         if "text" in self._columns and (found := columns_named(row, [self._columns["text"].strip().lower()])):
             return self._encode_text(row[found[0]])
         row = {name: row[name] for name in self._visible(tuple(row))}
-        if self._model.choice.row_format in (RowFormat.PAIRS, None):
+        if self._choice.row_format in (RowFormat.PAIRS, None):
             # A pair may keep its prompt inside its two answers.
             with suppress(RowError):
                 if isinstance(pair := self._pair_parser.parse(row, 0, ImageLoader(folder)), ChatRow):
@@ -126,11 +161,11 @@ class PromptFormat:
 
     def _make_parser(self, names: tuple[str, ...]) -> RowParser:
         """Return a parser of prompts for rows with these columns, which cannot see the columns of answers."""
-        is_rl = self._model.choice.row_format == RowFormat.PROMPTS
+        is_rl = self._choice.row_format == RowFormat.PROMPTS
         columns = {role: name for role, name in self._columns.items() if role in ("prompt", "messages", *CONTEXT_ROLES)}
         main = next((role for role in MAIN_ROLES if role in self._columns), None)
         if main and not columns_named(names, [self._columns[main].strip().lower()]):
-            if self._model.choice.overrides("data.columns") or not columns_named(names, ("prompt", "messages")):
+            if self._choice.overrides("data.columns") or not columns_named(names, ("prompt", "messages")):
                 raise missing_configured_column(names, main, self._columns)
             columns = {}  # The row has a whole prompt instead of the columns that training made one from.
         answers = [name for role, name in self._columns.items() if role in _ANSWER_ROLES]
@@ -196,14 +231,17 @@ class PromptFormat:
 
 def prompt_column_names(choice: ModelChoice) -> Collection[str]:
     """Return the lower-case names by which the header of a CSV file or a worksheet is recognized."""
-    named = [name.strip().lower() for role, name in chosen_columns(choice).items() if role in MAIN_ROLES]
-    return (*named, "prompt") if named else (*header_hints(RowFormat.PROMPTS, {}), *_NAMES_WITHOUT_THEIR_ANSWER)
+    names: list[str] = []
+    for source in (choice, *choice.other_sources):
+        named = [name.strip().lower() for role, name in chosen_columns(source).items() if role in MAIN_ROLES]
+        names += (*named, "prompt") if named else (*header_hints(RowFormat.PROMPTS, {}), *_NAMES_WITHOUT_THEIR_ANSWER)
+    return names
 
 
 def chosen_columns(choice: ModelChoice) -> dict[str, str]:
     """Return `data.columns`. An override of the prompt's column replaces the run's, whichever role that had."""
     columns, valid = dict(choice.config.data.columns), (*MAIN_ROLES, *CONTEXT_ROLES, *_ANSWER_ROLES)
-    stored = (choice.run and get_nested(choice.run.tree, "data", "columns")) or {}
+    stored = choice.stored_data.get("columns", {})
     given = [role for role, name in columns.items() if stored.get(role) != name]
     for role in given:
         if role not in valid:
@@ -214,11 +252,11 @@ def chosen_columns(choice: ModelChoice) -> dict[str, str]:
     return {role: name for role, name in columns.items() if not main or role in main or role not in MAIN_ROLES}
 
 
-def _load_map(model: "InferenceModel") -> RowMap:
+def _load_map(choice: ModelChoice) -> RowMap:
     """Return the function of `data.map`. As in `eval`, code that came with a run folder needs the user's consent."""
-    reference, run = model.config.data.map, model.choice.run
-    if run and not model.choice.overrides("data.map"):
-        if str(get_nested(run.tree, "data", "map")).startswith(IN_MEMORY):
+    reference, run = choice.config.data.map, choice.run
+    if run and not choice.overrides("data.map"):
+        if str(choice.stored_data.get("map")).startswith(IN_MEMORY):
             remedy = "Name it as data.map=file.py:function, or set data.map=null if the rows need no mapping."
             raise InputError(
                 "the run's function was passed from Python, and is not stored.", key="data.map", remedy=remedy

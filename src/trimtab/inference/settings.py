@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +13,30 @@ from trimtab.hardware.parsing import get_nested
 from trimtab.recipe import fields as f
 from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
 from trimtab.recipe.data import DataConfig, Sources
+from trimtab.recipe.overrides import SAMPLING_KEYS, OverrideRules, Overrides, override_error
 from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.scalars import resolve_path_or_hub_id
 from trimtab.recipe.schema import ChatConfig, EvalSamplingConfig, RunConfig, TuningConfig
 from trimtab.recipe.trust import relocate_paths
-from trimtab.recipe.validation_errors import RecipeError, as_error, list_mistakes
+from trimtab.recipe.validation_errors import as_error, list_mistakes
 from trimtab.recipe.variables import Secrets
-from trimtab.recipe.yaml_io import apply_override
 from trimtab.runs.saved_run import SavedRun, holds_run, open_run
 
 STARTING_STEPS = ("0", "start", "base")
 ROW_KEYS = ("data.columns", "data.ignore", "data.map")
 """The keys that say how a row becomes a prompt. A command that reads no rows refuses them."""
-_SAMPLING_KEYS = tuple(f"sampling.{name}" for name in EvalSamplingConfig.model_fields)
 _RESOURCE_KEYS = ("device", "devices", "memory_limit", "parallel_episodes", "cache_tokens", "micro_batch_tokens")
 _KEYS = (
-    *_SAMPLING_KEYS,
+    *SAMPLING_KEYS,
     *("chat.system", "chat.template", "chat.template_args", "chat.max_pixels"),
     *ROW_KEYS,
     *(f"resources.{name}" for name in (*_RESOURCE_KEYS, "sampling_copy", "fast_path")),
     *("data.max_prompt_tokens", "tuning.dtype", "run.seed", "revision", "trust_remote_code"),
 )
 """The keys of a recipe that mean something outside training."""
+_OVERRIDE_RULES = OverrideRules(
+    keys=_KEYS, result="generated text", renamed={f"eval.{key}": key for key in SAMPLING_KEYS}
+)
 
 
 class RowsConfig(DataConfig):
@@ -67,10 +68,13 @@ class ModelChoice:
     run: SavedRun | None
     """None for a model folder, an adapter folder or a hub id."""
     config: InferenceConfig
-    overridden: tuple[str, ...] = ()
-    """The keys that overrides have set."""
-    is_start: bool = False
+    changes: Overrides
+    is_start: bool
     """Whether step 0 was asked for, which is the model that the run started from."""
+    stored_data: Mapping[str, Any]
+    """The keys of `config.data` as the run had them, with the own `columns` and `map` of its first source."""
+    other_sources: tuple["ModelChoice", ...] = ()
+    """The same choice for each training source that reads its rows in another way than the first."""
 
     @property
     def row_format(self) -> RowFormat | None:
@@ -84,12 +88,12 @@ class ModelChoice:
 
     def overrides(self, *keys: str) -> list[str]:
         """Return the overridden keys that are among `keys`, or inside one of them."""
-        return [given for given in self.overridden if f.is_within(given, keys)]
+        return self.changes.within(*keys)
 
     def refuse_row_keys(self, command: str, *others: str) -> None:
         """Refuse the overrides that a command without rows would ignore, and those of any `others` among the keys."""
         for key in self.overrides(*ROW_KEYS, *others):
-            raise RecipeError(f"{command} reads no rows.", place="override", key=key, remedy="Remove it.")
+            raise override_error(key, f"{command} reads no rows.")
 
 
 def choose_model(
@@ -99,22 +103,23 @@ def choose_model(
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     is_start = allows_start and step in STARTING_STEPS
     run = (_find_run(name, None) if is_start else None) or _find_run(name, step)
-    tree = _stored_keys(run) if run else {}
-    overridden: list[str] = []
-    for override in overrides:
-        given = apply_override({}, override)
-        overridden += _checked_keys(given)
-        tree = apply_override(tree, override)
-    if run and "revision" in overridden:
-        problem = "a run keeps the revision that it was trained from."
-        raise RecipeError(problem, place="override", key="revision", remedy="Remove it.")
-    try:
-        config = InferenceConfig.model_validate(tree)
-    except ValidationError as error:
-        raise as_error(list_mistakes(error, tree, _KEYS)) from None
-    if run:
-        run = replace(run, trust_remote_code=config.trust_remote_code)
-    return ModelChoice(name, run, config, tuple(overridden), is_start)
+    changes = _OVERRIDE_RULES.parse(overrides)
+    if run and changes.within("revision"):
+        raise override_error("revision", "a run keeps the revision that it was trained from.")
+    stored = relocate_paths(run.tree, run.relocate_path) if run else {}
+    kept = _kept_keys(stored) | {"trust_remote_code": run.trust_remote_code} if run else {}
+    choices: list[ModelChoice] = []
+    for data in _data_of_each_source(stored):
+        # `PromptFormat` asks for a function that was passed from Python, if there are rows to read.
+        usable = {key: value for key, value in data.items() if not str(value).startswith(f.IN_MEMORY)}
+        tree = changes.apply(kept | {"data": usable} if run else {})
+        try:
+            config = InferenceConfig.model_validate(tree)
+        except ValidationError as error:
+            raise as_error(list_mistakes(error, tree, _KEYS)) from None
+        trusted = run and replace(run, trust_remote_code=config.trust_remote_code)
+        choices.append(ModelChoice(name, trusted, config, changes, is_start, data))
+    return replace(choices[0], other_sources=tuple(choices[1:]))
 
 
 def _find_run(name: str, step: str | None) -> SavedRun | None:
@@ -145,35 +150,28 @@ def _is_missing_child(location: str) -> bool:
     return not Path(location).is_absolute() and location.partition("/")[0] == "runs"
 
 
-def _stored_keys(run: SavedRun) -> dict[str, Any]:
+def _kept_keys(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys of a run's recipe that still apply. Its other resources were chosen for training."""
-    tree = relocate_paths(run.tree, run.relocate_path)
-
-    def section(name: str, *keys: str) -> dict[str, Any]:
-        return {key: value for key in keys if (value := get_nested(tree, name, key)) is not None}
-
-    resources = section("resources", "fast_path")
+    resources = _picked(tree.get("resources"), "fast_path")
     if get_nested(tree, "resources", "device") == "cpu":
         resources["device"] = "cpu"
-    data = section("data", "columns", "ignore", "map", "reader_version")
-    if str(data.get("map")).startswith(f.IN_MEMORY):  # `PromptFormat` asks for it, if there are rows to read.
-        del data["map"]
-    return {
-        "trust_remote_code": run.trust_remote_code,
-        "data": data,
-        "chat": section("chat", *ChatConfig.model_fields),
-        "run": section("run", "seed"),
-        "resources": resources,
-    }
+    chat, run = _picked(tree.get("chat"), *ChatConfig.model_fields), _picked(tree.get("run"), "seed")
+    return {"chat": chat, "run": run, "resources": resources}
 
 
-def _checked_keys(node: Any, key: str = "") -> list[str]:
-    """Return the dotted keys that one override sets, and refuse any that means nothing outside training."""
-    if f.is_within(key, _KEYS):
-        return [key]
-    if isinstance(node, Mapping) and node:
-        return [inner for name, item in node.items() for inner in _checked_keys(item, f"{key}.{name}".lstrip("."))]
-    same_name = [known for known in _KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    near = same_name or get_close_matches(key, _KEYS, n=1, cutoff=0.85)
-    remedy = f"Did you mean {near[0]}?" if near else f"The keys that apply are: {', '.join(_KEYS)}."
-    raise RecipeError("this key does not apply to generating text.", place="override", key=key, remedy=remedy)
+def _data_of_each_source(tree: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return each distinct way in which a run read its training rows, as a `data` section. There is at least one."""
+    shared = _picked(tree.get("data"), "columns", "ignore", "map", "reader_version")
+    distinct = []
+    for source in f.as_list(get_nested(tree, "data", "train")):
+        data = shared | _picked(source, "map")
+        columns, own = shared.get("columns", {}), get_nested(source, "columns")
+        if own and isinstance(own, dict) and isinstance(columns, dict):
+            data["columns"] = {role: name for role, name in (columns | own).items() if name is not None}
+        if data not in distinct:
+            distinct.append(data)
+    return distinct or [shared]
+
+
+def _picked(section: Any, *keys: str) -> dict[str, Any]:
+    return {key: value for key in keys if (value := get_nested(section, key)) is not None}

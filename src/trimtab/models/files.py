@@ -25,6 +25,7 @@ _HUB_TIMEOUT_SECONDS = 3
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+_CACHED_SNAPSHOT = re.compile(r"/models--(?P<id>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 _TEXT_CLASS_NAME = re.compile(r"(^|\.)model\.(layers|embed_tokens|norm)(\.|$)")
 """Matches a decoder's weight under `AutoModelForCausalLM`. The whole model has it in `model.language_model`."""
 
@@ -52,6 +53,14 @@ class ModelFiles:
     def root(self) -> "ModelFiles":
         """An adapter's base model, or else the model itself."""
         return self.base or self
+
+    @property
+    def on_hub(self) -> tuple[str, str] | None:
+        """Its hub id and commit, if they are known. A folder in a Hugging Face cache has both in its path."""
+        if self.commit:
+            return self.name, self.commit
+        match = _CACHED_SNAPSHOT.search(self.folder.resolve().as_posix())
+        return (match["id"].replace("--", "/"), match["commit"]) if match else None
 
     @property
     def tokenizer_folder(self) -> Path:

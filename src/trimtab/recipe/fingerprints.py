@@ -5,20 +5,17 @@ import hashlib
 import os
 import random
 import re
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from trimtab.core.installed_code import is_installed_file
 from trimtab.recipe.user_code import SourceFile, UserFile, loaded_constants, loaded_file, read_user_file
 
 _VARIABLE_READ = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)""")
 _CREDENTIAL = re.compile(r"(?i)(?:api_?key|_token|secret|password)$")
-_PACKAGES_FOLDER = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _MAX_DEPTH = 60
 _MAX_IMPORTED_BYTES = 2**24
 _TENSOR_SAMPLE = 2**16
@@ -191,14 +188,3 @@ def _state(value: Any) -> list[Any]:
         return [*reduced[1:3], *(list(items) for items in reduced[3:5] if items is not None)]
     except Exception:
         return []
-
-
-def is_installed_file(path: str) -> bool:
-    """Any site-packages folder counts, since a `.pth` file or `PYTHONPATH` may add those of other environments."""
-    return path.startswith(_installed_folders()) or bool(_PACKAGES_FOLDER.search(path))
-
-
-@cache
-def _installed_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return ("<frozen ", *(f"{folder}{os.sep}" for folder in [*folders, Path(__file__).parents[1]]))

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, ValidationError, ValidationInfo, field_validator, model_validator
 
 from trimtab.core.errors import did_you_mean
 from trimtab.core.records import SamplingParams
@@ -103,8 +103,9 @@ class TuningConfig(f.Section):
     targets: f.StrList | None = key(
         None,
         "The layers that get an adapter, such as `q_proj`. The default is every linear layer and a mixture's routed "
-        "experts, but not the LM head or a router. `experts` names the routed experts. `gate_proj`, `up_proj` and "
-        "`down_proj` include theirs, where the first two are one matrix.",
+        "experts, but not the LM head, a router or a vision encoder. PEFT's `all-linear` stands for that default. "
+        "`experts` names the routed experts. `gate_proj`, `up_proj` and `down_proj` include theirs, where the first "
+        "two are one matrix.",
     )
     expert_rank: int | None = key(
         None,
@@ -129,6 +130,17 @@ class TuningConfig(f.Section):
         ge=1,
         le=2,
     )
+
+    @field_validator("targets")
+    @classmethod
+    def _read_all_linear(cls, targets: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+        names = {name.lower().replace("_", "-") for name in targets or ()}
+        if "all-linear" not in names or info.data.get("method") == "full":  # Full tuning refuses the key.
+            return targets
+        if len(names) > 1:
+            remedy = "List every layer by name, or train the others in full with tuning.train_modules."
+            raise invalid("all-linear cannot be listed with other layers.", remedy)
+        return None
 
     @property
     def has_first_layers(self) -> bool:

@@ -24,6 +24,7 @@ from trimtab.core.records import (
     Task,
     Turn,
 )
+from trimtab.core.text import plural
 from trimtab.data.errors import RowError
 from trimtab.data.messages import text_of
 from trimtab.envs.async_thread import EnvProxy
@@ -99,6 +100,7 @@ class EpisodeRunner(ABC):
         self._concurrency = asyncio.Semaphore(max_concurrent)
         self._has_worked = self._has_warned = self._has_warned_of_reward = False
         self._failures_in_a_row = 0
+        self._has_checked_for_reward = False
 
     @abstractmethod
     async def run_episode(self, sampler: Sampler, task: Task, params: SamplingParams, key: tuple[int, ...]) -> Episode:
@@ -133,6 +135,19 @@ class EpisodeRunner(ABC):
                 "The environment's reward on task %s was NaN or infinite, or its tool failed. It counts at its worst."
             )
             log.warning(message, lost.task.id)
+        self._check_for_reward(episodes)
+
+    def _check_for_reward(self, episodes: Sequence[Episode]) -> None:
+        """Warn if the first episodes that depend on the environment's reward all lack one. It may only be rare."""
+        judged = [e for e in episodes if not e.error and e.task.reward_key in self._envs.only_reward_for]
+        if judged and not self._has_checked_for_reward:
+            self._has_checked_for_reward = True
+            if all(episode.reward is None and not episode.failed_rewards for episode in judged):
+                log.warning(
+                    "The environment has given no reward in %s, and the recipe has no other, so the score is 0. Unless "
+                    "rewards are only rare, give one with Reply(..., reward=...), or set the recipe's reward.",
+                    plural(len(judged), "episode"),
+                )
 
 
 class AgentLoop(EpisodeRunner):

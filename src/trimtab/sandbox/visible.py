@@ -1,11 +1,12 @@
 """What a program sees of the machine: a few read-only paths, and a fixed set of environment variables."""
 
 import os
-import site
 import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
+
+from trimtab.core.installed_code import is_packages_folder
 
 SCRATCH_IN_BUBBLEWRAP = "/tmp/scratch"
 DEVICES = ("/dev/null", "/dev/random", "/dev/urandom")
@@ -24,9 +25,8 @@ def interpreter() -> str:
 @cache
 def package_folders() -> list[str]:
     """Return the site-packages folders, also those that a .pth file adds. An editable install is not one of them."""
-    folders = {*site.getsitepackages(), site.getusersitepackages()}
-    found = (path for path in sys.path if path in folders or Path(path).name in ("site-packages", "dist-packages"))
-    return list(dict.fromkeys(os.path.realpath(path) for path in found if Path(path).is_dir()))
+    found = (path for path in sys.path if is_packages_folder(path) and Path(path).is_dir())
+    return list(dict.fromkeys(map(os.path.realpath, found)))
 
 
 def _python_libraries() -> str:

@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.episode_dict import MadeUpNumbers, made_up_episode
 from trimtab.core.errors import InputError
-from trimtab.core.records import EvalResult
+from trimtab.core.records import EvalResult, Task
 from trimtab.job.defaults import evaluation_interval
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.user_function import UserFunction, UserFunctionError
@@ -28,16 +29,6 @@ _SIDE_EFFECTS = ("os.", "shutil.", "socket.", "sqlite3.", "subprocess.", "syslog
 """The prefixes of Python's audit events at which a trial ends, besides opening a file for writing."""
 _ONLY_READ = ("os.listdir", "os.scandir", "os.walk", "os.putenv", "os.unsetenv")
 _COMMON_METRICS = {"step": 1, "loss": 0.5, "grad_norm": 0.5, "lr": 1e-5, "seconds": 0.5}
-
-
-class _MadeUpMetrics(dict[str, Any]):
-    """Has a value for any key, since which metrics a run logs depends on what its rewards and its loss return."""
-
-    def __missing__(self, key: str) -> float:
-        return 0.5
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key]
 
 
 def try_callbacks(functions: Sequence[UserFunction], recipe: Recipe) -> None:
@@ -96,7 +87,7 @@ def _find_mistake(function: UserFunction, evaluation: dict[str, Any] | None) -> 
     """Only what the made-up values cannot have caused counts. A missing key or file may be there in the real run."""
     reads_episodes = "episodes" in function.parameters
     mistakes = (NameError, ImportError) if reads_episodes else (NameError, ImportError, TypeError, AttributeError)
-    offered = {"step": 1, "metrics": _MadeUpMetrics(_COMMON_METRICS), "evaluation": evaluation}
+    offered = {"step": 1, "metrics": MadeUpNumbers(_COMMON_METRICS, 0.5), "evaluation": evaluation}
     try:
         numbers = numbers_to_log(function, function(offered | {"episodes": _episodes()}), list(_COMMON_METRICS))
     except UserFunctionError as error:
@@ -112,21 +103,5 @@ def _find_mistake(function: UserFunction, evaluation: dict[str, Any] | None) -> 
 
 
 def _episodes() -> list[dict[str, Any]]:
-    prompt = [{"role": "user", "content": "What is 2 + 2?"}]
-    return [
-        {
-            "task_id": "1",
-            "row": {},
-            "prompt": prompt,
-            "completion": answer,
-            "messages": [*prompt, {"role": "assistant", "content": answer}],
-            "tokens": 1,
-            "finish_reason": "stop",
-            "reward": reward,
-            "rewards": {},
-            "error": None,
-            "group": 0,
-            "advantage": reward - 0.5,
-        }
-        for answer, reward in [("4", 1.0), ("5", 0.0)]
-    ]
+    task = Task("1", [{"role": "user", "content": "What is 2 + 2?"}], {}, {})
+    return [made_up_episode(task, reward, tokens=1) | {"group": 0, "advantage": reward - 0.5} for reward in (1.0, 0.0)]

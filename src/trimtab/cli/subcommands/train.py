@@ -28,8 +28,9 @@ def train_command(
     loaded = Recipe.load(recipe, overrides)
 
     from trimtab.cli.display import open_display
-    from trimtab.commands.train import run_training
+    from trimtab.commands.train import open_trainer
 
     screen, progress = open_display()
     screen.setLevel(log_level.upper())
-    run_training(loaded, restart=restart, from_step=from_step, screen=screen, progress=progress)
+    with open_trainer(loaded, restart=restart, from_step=from_step, screen=screen, progress=progress) as trainer:
+        trainer.train()

@@ -10,7 +10,15 @@ from typing import Any
 
 from trimtab.core.records import Message, Prompt, Reply, Task
 from trimtab.envs.hud.processes import HudFork
-from trimtab.envs.tools import EnvTool, EpisodeError, ToolContent, ToolResult, tool_error, truncate_content
+from trimtab.envs.tools import (
+    EnvTool,
+    EpisodeError,
+    MissingGradeError,
+    ToolContent,
+    ToolResult,
+    tool_error,
+    truncate_content,
+)
 
 
 class HudEpisode:
@@ -41,7 +49,11 @@ class HudEpisode:
         return Reply(done=True)
 
     async def evaluate(self, answer: str) -> float:
-        return float((await self._fork.request("in tasks.grade", do="grade", answer=answer))["reward"])
+        reward = (await self._fork.request("in tasks.grade", do="grade", answer=answer))["reward"]
+        if reward is None:
+            problem = f"The hud template {self._request['task']['id']} ended without a grade"
+            raise MissingGradeError(f"{problem}. Make it yield a score after its prompt.")
+        return float(reward)
 
     async def close(self) -> None:
         async with self._held:

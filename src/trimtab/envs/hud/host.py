@@ -11,7 +11,7 @@ whatever the fork prints. The fork loads the user's environment anew, so no two 
 | `inspect`, with `source` or `url`, and `env` | `templates`, and the `resources` that an episode uses |
 | `run`, with `source` or `url`, and `task` | `prompt` and `tools` |
 | then `call`, with `name` and `arguments` | `content` and `failed` |
-| then `grade`, with `answer` | `reward` |
+| then `grade`, with `answer` | `reward`, which is null if the template yields no grade |
 
 Any answer may be `error` instead, and `exit` follows when the fork has ended.
 """
@@ -27,6 +27,8 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import AsyncGenerator
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -93,6 +95,20 @@ class _TrainerAgent(ToolAgent):  # type: ignore[misc]
         return {"content": content, "failed": result.isError}
 
 
+class _GradeWatch:
+    """Notices a template that ends after its prompt. hud gives that a score of 0, and does not say so."""
+
+    ended_without_grade = False
+
+    async def run(self, template: Any, /, **args: Any) -> AsyncGenerator[Any, Any]:
+        async with contextlib.aclosing(template(**args)) as steps:
+            try:
+                answer = yield await anext(steps)
+                yield await steps.asend(answer)
+            except StopAsyncIteration:
+                self.ended_without_grade = True
+
+
 def _served(request: dict[str, Any]) -> Any:
     """hud tries to connect again and again. It has to give up, and say why, before the trainer's time limit."""
     return Runtime(request["url"], params={"ready_timeout": request["time_limit"] / 2})
@@ -128,10 +144,13 @@ async def _run(request: dict[str, Any], trainer: _Trainer) -> dict[str, Any]:
 
     # hud would enforce the time limit in `agent_config`, which includes the time spent waiting for the sampler.
     task = Task.model_validate(request["task"] | {"agent_config": None}, context={"base_path": Path.cwd()})
+    watch = _GradeWatch()
+    if (env := request.get("environment")) and not task.verifier and (template := env.tasks.get(task.id)):
+        template.func = partial(watch.run, template.func)
     run = await rollout(task, _TrainerAgent(trainer), runtime=place)
     if run.grade.is_error or run.trace.status == "error":
         return {"error": run.trace.error or "its grade has isError set."}
-    return {"reward": run.reward}
+    return {"reward": None if watch.ended_without_grade else run.reward}
 
 
 def _report_unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

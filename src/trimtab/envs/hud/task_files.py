@@ -13,7 +13,7 @@ from trimtab.core.errors import did_you_mean
 from trimtab.core.records import Row
 from trimtab.data.errors import RowError
 from trimtab.envs.mcp_server import McpServer
-from trimtab.envs.tools import to_reward
+from trimtab.envs.tools import MissingGradeError, to_reward
 
 _REWARD_KEYS = ("reward", "grade", "score")
 _CALL_REMEDY = 'Write {"name": ..., "arguments": {...}}, or a list of those.'
@@ -82,7 +82,7 @@ def read_hud_task(row: Row, folders: Sequence[Path] = ()) -> HudTask:
 
 
 def parse_reward(results: Sequence[Any]) -> float | None:
-    """Return the first reward in the evaluation's results, whether structured or in JSON text, or else 0."""
+    """Return the first reward in the evaluation's results, whether structured or in JSON text."""
     for result in results:
         candidates = [result.structured_content]
         for block in result.content:
@@ -94,7 +94,7 @@ def parse_reward(results: Sequence[Any]) -> float | None:
                     return to_reward(candidate[key])
             if isinstance(candidate.get("subscores"), Mapping) and isinstance(candidate.get("weights"), Mapping):
                 return _weighted_sum(candidate["subscores"], candidate["weights"])
-    return 0.0
+    raise MissingGradeError(f"The task's evaluate_tool returned no {' or '.join(_REWARD_KEYS)}. Make it return one.")
 
 
 def _weighted_sum(subscores: Mapping[str, Any], weights: Mapping[str, Any]) -> float:
