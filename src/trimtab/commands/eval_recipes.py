@@ -12,12 +12,13 @@ from typing import Any
 
 from trimtab.commands.eval_models import Candidate
 from trimtab.core.errors import InputError
+from trimtab.core.nested import get_nested
 from trimtab.data.trained_columns import TrainedColumns
-from trimtab.hardware.parsing import get_nested
 from trimtab.inference.run_columns import trained_columns
+from trimtab.inference.settings import kept_resources
 from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.models.files import locate_model
-from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
+from trimtab.recipe.algorithm_specs import RowFormat, algorithm_of
 from trimtab.recipe.changes import given_keys
 from trimtab.recipe.data import SourceConfig, is_source_entry
 from trimtab.recipe.fields import as_list, is_within
@@ -245,15 +246,12 @@ def _without_own_rewards(tree: Tree, section: str) -> Tree:
 
 def _resources_for_scoring(base: Candidate) -> Tree:
     """Leave out what was chosen for training. The devices are those of the user's recipe file, if there is one."""
-    kept = {"fast_path": get_nested(base.tree, "resources", "fast_path")}
-    if get_nested(base.tree, "resources", "device") == "cpu":
-        kept["device"] = "cpu"
     own_recipe = base.named_recipe if base.run else base.tree
-    return {key: get_nested(own_recipe, "resources", key) for key in _DEVICE_KEYS} | kept
+    return {key: get_nested(own_recipe, "resources", key) for key in _DEVICE_KEYS} | kept_resources(base.tree)
 
 
 def _uses_rollouts(tree: Tree) -> bool:
-    spec = ALGORITHMS.get(str(get_nested(tree, "algorithm", "name")))
+    spec = algorithm_of(tree)
     return spec is None or spec.rows == RowFormat.PROMPTS
 
 

@@ -13,8 +13,8 @@ from trimtab.commands import charts
 from trimtab.commands.notebook import python_display
 from trimtab.core.errors import InputError
 from trimtab.core.frames import plain_rows
+from trimtab.core.nested import get_nested
 from trimtab.core.text import format_number, plural, printable
-from trimtab.hardware.parsing import get_nested
 from trimtab.recipe.algorithm_specs import ALGORITHMS
 from trimtab.recipe.fields import IN_MEMORY
 from trimtab.recipe.schema import Recipe

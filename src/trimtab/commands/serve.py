@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from trimtab.core.errors import InputError, explain_out_of_memory
 from trimtab.core.listening import listen
+from trimtab.core.nested import get_nested
 from trimtab.core.records import NO_LIMIT, SamplingParams
 from trimtab.core.text import plural, printable
-from trimtab.hardware.parsing import get_nested
 from trimtab.inference.settings import choose_model
 from trimtab.recipe.validation_errors import RecipeError
 from trimtab.runs.log import RunLog

@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 
 from trimtab.commands.eval_models import Candidate, stored_tree
 from trimtab.core.errors import InputError
+from trimtab.core.nested import get_nested
 from trimtab.core.text import plural
 from trimtab.export.trained_model import open_trained_model
-from trimtab.hardware.parsing import get_nested
 from trimtab.inference.settings import choose_model
 from trimtab.job.inputs import scorer_for
 from trimtab.job.job import RunnableJob
 from trimtab.preprocess.dataset import build_dataset
 from trimtab.preprocess.scan import RowScan
-from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
+from trimtab.recipe.algorithm_specs import RowFormat, algorithm_of
 from trimtab.recipe.fields import IN_MEMORY, replace_key
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import dotted_items
@@ -136,7 +136,7 @@ def _learned_inputs(run: SavedRun) -> NDArray[np.int64]:
 def _recipe_for_reading(run: SavedRun) -> Recipe:
     """Return the part of a run's recipe that decides its rows. A reward that takes any column stands in for its own."""
     tree = stored_tree(run)
-    spec = ALGORITHMS.get(str(get_nested(tree, "algorithm", "name")))
+    spec = algorithm_of(tree)
     if spec is None:
         raise InputError("it is unknown.", key="algorithm.name")
     is_rl = spec.rows == RowFormat.PROMPTS

@@ -1,4 +1,4 @@
-"""The process's signal handling, background threads, garbage collection and cache folder."""
+"""The process's signal handling, standard streams, background threads, garbage collection and cache folder."""
 
 import _thread
 import gc
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -129,3 +129,11 @@ def infrequent_gc() -> Iterator[None]:
 def cache_folder() -> Path:
     """Return the folder of trimtab's disk caches, which is always safe to delete."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trimtab")
+
+
+def take_standard_pipes() -> tuple[BinaryIO, BinaryIO]:
+    """Return a child's pipes from and to its parent. The user's code then reads nothing, and prints to stderr."""
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return incoming, outgoing

@@ -1,4 +1,4 @@
-"""Formats numbers, and text from users and models, for a terminal."""
+"""Searches text, and formats numbers and the text of users and models for a terminal."""
 
 import re
 from collections.abc import Iterable
@@ -15,6 +15,11 @@ def excerpt(text: str, width: int) -> str:
     """Return the start of a text as one printable line of at most `width` characters."""
     line = printable(text[: width + 1]).replace("\n", "\\n").replace("\t", " ")
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def pattern_of_any(texts: Iterable[str]) -> str:
+    """Return a regular expression that matches the longest of these texts, or nothing if there are none."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
 def find_partial(text: str, needles: Iterable[str]) -> int:

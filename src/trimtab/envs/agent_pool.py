@@ -7,7 +7,6 @@ import math
 import os
 import re
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -29,7 +28,7 @@ import cloudpickle
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.records import Task
 from trimtab.envs.agent_process import AgentCommand, AgentStart, agent_variables, read_reward
-from trimtab.envs.server_process import guarded
+from trimtab.envs.server_process import guarded, missing_program_remedy
 from trimtab.recipe.env import AgentConfig
 from trimtab.recipe.fingerprints import local_modules
 from trimtab.recipe.variables import expand_variables
@@ -186,14 +185,7 @@ class AgentPool:
             raise InputError(
                 f"the folder {self._settings.cwd} does not exist.", key=f"{_KEY}.cwd", remedy="Correct it."
             )
-        program = str(Path(cwd or "", words[0]).absolute()) if os.sep in words[0] else words[0]
-        if not shutil.which(program, path=variables.get("PATH")):
-            has_arguments = " " in written[0]
-            remedy = (
-                "No shell is used, so put the arguments under args."
-                if has_arguments
-                else "Install it, or give its path."
-            )
+        if remedy := missing_program_remedy(words[0], cwd, variables):
             raise InputError(f"the program {written[0]!r} is not found.", key=f"{_KEY}.command", remedy=remedy)
         log.info("Agent    Each episode runs %s with your rights, without a shell.", shlex.join(written))
         return AgentCommand(words, cwd, variables)

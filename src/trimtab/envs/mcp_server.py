@@ -1,14 +1,13 @@
 """The description of an MCP server. It is separate from the session so that checking a recipe needs no `mcp`."""
 
-import os
 import shlex
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from trimtab.core.errors import InputError
+from trimtab.envs.server_process import missing_program_remedy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +50,8 @@ class McpServer:
             problem, remedy = f"the url {self.url!r} does not start with http:// or https://.", "Correct it."
         elif self.cwd and not Path(self.cwd).is_dir():
             problem, remedy = f"the folder {self.cwd} does not exist.", "Correct cwd."
+        elif advice := missing_program_remedy(self.command, self.cwd, self.env):
+            problem, remedy = f"the program {self.command!r} is not found.", advice
         else:
-            is_path = os.path.dirname(self.command)  # noqa: PTH120 (Path drops a leading ./)
-            program = str(Path(self.cwd or "", self.command).absolute()) if is_path else self.command
-            if shutil.which(program, path=self.env.get("PATH")):
-                return
-            problem, remedy = f"the program {self.command!r} is not found.", "Install it, or give its path."
-            if " " in self.command:
-                remedy = "No shell is used, so put the arguments under args."
+            return
         raise InputError(f"The MCP server {label}: {problem}", remedy=remedy)

@@ -1,10 +1,11 @@
 """What the programs that environments start have in common: they end with the trainer, and their output is kept."""
 
 import os
+import shutil
 import sys
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -51,3 +52,11 @@ class OutputTail:
                 if is_whole:
                     self._lines.append("(a very long line)\n" if is_cut else line)
                 is_whole = not is_cut
+
+
+def missing_program_remedy(command: str, cwd: str | None, variables: Mapping[str, str]) -> str | None:
+    """Return what to do if a command's program is not found from `cwd` with these variables, and otherwise None."""
+    is_path = os.path.dirname(command)  # noqa: PTH120 (Path drops a leading ./)
+    if shutil.which(Path(cwd or "", command).absolute() if is_path else command, path=variables.get("PATH")):
+        return None
+    return "No shell is used, so put the arguments under args." if " " in command else "Install it, or give its path."

@@ -108,7 +108,7 @@ def _card_text(trained: TrainedModel, export: ModelExport, stages: list[Stage]) 
     lines = [
         f"---\n{dump_yaml(metadata)}---\n",
         f"# {_code(name.rpartition('/')[2])}, post-trained\n",
-        f"This is {export.description}, trained with trimtab. The base model's licence applies to it.\n",
+        f"This is {export.description}, trained with trimtab. The base model's license applies to it.\n",
         "| | |\n|---|---|",
         *(f"| {label} | {value} |" for label, value in rows.items() if value),
         "",

@@ -9,16 +9,13 @@ from safetensors.torch import save_file
 
 from trimtab.core.errors import InputError
 from trimtab.export import ExportOptions, ModelExport
+from trimtab.export.base_weights import BaseWeights
 from trimtab.export.generation import generation_settings
-from trimtab.export.merge import (
-    BaseWeights,
-    MergedWeights,
-    by_parameter_id,
-    narrowest_dtype,
-)
+from trimtab.export.merge import MergedWeights, narrowest_dtype
 from trimtab.export.model_card import base_model_and_commit, usage_lines
 from trimtab.export.rounding import NOT_MEASURED, RoundingLoss
 from trimtab.export.trained_model import TrainedModel
+from trimtab.export.weight_update import by_parameter_id
 from trimtab.models.adapter_embeddings import frozen_embeddings
 from trimtab.models.files import read_json, write_json
 from trimtab.models.pretrained import adapter_state

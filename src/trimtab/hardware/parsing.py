@@ -61,13 +61,6 @@ def as_pci_address(value: object) -> str | None:
     return f"{int(match[1], 16):04x}:{match[2]}" if match else None
 
 
-def get_nested(tree: object, *keys: str) -> Any:
-    """Return a value from nested JSON, in which any level may be missing or be N/A."""
-    for key in keys:
-        tree = tree.get(key) if isinstance(tree, Mapping) else None
-    return tree
-
-
 def find_json(output: str) -> Any:
     """Parse the JSON in a tool's output, ignoring any warnings around it."""
     start = re.search(r"^[ \t]*(?=\{|\[\s*[{\]])", output, re.MULTILINE)

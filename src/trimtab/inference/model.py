@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from trimtab.core.errors import InputError, explain_out_of_memory
 from trimtab.core.fast_paths import PATHS, describe_faults, with_dependents
+from trimtab.core.nested import get_nested
 from trimtab.core.records import LearnerConfig, SamplingParams
 from trimtab.core.settings import SamplerSettings
 from trimtab.doctor.preflight import check_gpus, preflight
@@ -21,7 +22,6 @@ from trimtab.hardware.devices import release_all_memory, use_device
 from trimtab.hardware.library_defaults import torch_settings
 from trimtab.hardware.machine import Machine
 from trimtab.hardware.memory import resident_memory
-from trimtab.hardware.parsing import get_nested
 from trimtab.hardware.process import limit_threads, restore_allocator_options, set_allocator_options
 from trimtab.inference.capacity import sampler_settings, spare_bytes
 from trimtab.inference.settings import InferenceConfig, ModelChoice, choose_model
@@ -32,7 +32,7 @@ from trimtab.models.files import ModelFiles, locate_model, read_json, sample_blo
 from trimtab.models.loading import make_policy
 from trimtab.models.policy import Policy
 from trimtab.models.pretrained import load_adapter, load_pretrained, without_progress_bars
-from trimtab.models.spec import ModelSpec, read_model_spec
+from trimtab.models.spec import ModelSpec, read_model_spec, short_table_length
 from trimtab.recipe.algorithm import OptimizerConfig
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.scalars import resolve_path_or_hub_id
@@ -88,10 +88,9 @@ class InferenceModel:
     @property
     def context_length(self) -> int | None:
         """The most tokens in a prompt and its completion. A LongRoPE model's short table lowers it."""
-        rope = getattr(self.spec.text_config, "rope_parameters", None) or {}
-        if rope.get("rope_type") != "longrope":
+        if (short := short_table_length(self.spec.config)) is None:
             return self.spec.context_length
-        short, run = int(rope["original_max_position_embeddings"]), self.choice.run
+        run = self.choice.run
         longest = (run and run.folder.summary.get("rotary_length")) or 0
         if prompt_tokens := self.config.data.max_prompt_tokens:
             longest = max(longest, prompt_tokens + self.sampling.max_new_tokens)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trimtab.core.errors import InputError
+from trimtab.core.nested import get_nested
 from trimtab.core.records import ModelInput, Prompt, Row, Task
 from trimtab.data.columns import (
     columns_named,
@@ -26,7 +27,6 @@ from trimtab.data.parsed_rows import ChatRow, Conversation
 from trimtab.data.rows import RowParser
 from trimtab.data.trained_columns import MAIN_ROLES, TrainedColumns
 from trimtab.data.unmapped_columns import value_that_skips
-from trimtab.hardware.parsing import get_nested
 from trimtab.inference.run_columns import trained_columns
 from trimtab.inference.settings import ModelChoice
 from trimtab.recipe.algorithm_specs import RowFormat

@@ -11,8 +11,7 @@ from trimtab.data.errors import RowError
 from trimtab.data.rows import RowParser
 from trimtab.data.sources import open_tables
 from trimtab.data.trained_columns import ColumnRoles, TrainedColumns
-from trimtab.hardware.parsing import get_nested
-from trimtab.recipe.algorithm_specs import ALGORITHMS
+from trimtab.recipe.algorithm_specs import algorithm_of
 from trimtab.recipe.data import DataConfig
 from trimtab.recipe.trust import relocate_paths
 from trimtab.runs.saved_run import SavedRun
@@ -32,7 +31,7 @@ def trained_columns(run: SavedRun, *, has_new_map: bool = False) -> TrainedColum
 
 def _roles_in_files(run: SavedRun) -> ColumnRoles | None:
     """Read the first rows of each file again, if that needs no code, no variable and no download."""
-    spec = ALGORITHMS.get(str(get_nested(run.tree, "algorithm", "name")))
+    spec = algorithm_of(run.tree)
     data = DataConfig.model_validate(relocate_paths(run.tree, run.relocate_path).get("data"))
     sources = (*data.train, *(data.eval if isinstance(data.eval, tuple) else ()))
     paths = [str(source.path) for source in sources]

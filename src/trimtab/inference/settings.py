@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from trimtab.core.errors import InputError
-from trimtab.hardware.parsing import get_nested
+from trimtab.core.nested import get_nested
 from trimtab.recipe import fields as f
-from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
+from trimtab.recipe.algorithm_specs import RowFormat, algorithm_of
 from trimtab.recipe.data import DataConfig, Sources
 from trimtab.recipe.overrides import SAMPLING_KEYS, OverrideRules, Overrides, override_error
 from trimtab.recipe.resources import ResourcesConfig
@@ -79,7 +79,7 @@ class ModelChoice:
     @property
     def row_format(self) -> RowFormat | None:
         """The kind of row that the run was trained on."""
-        spec = self.run and ALGORITHMS.get(str(get_nested(self.run.tree, "algorithm", "name")))
+        spec = self.run and algorithm_of(self.run.tree)
         return spec.rows if spec else None
 
     @property
@@ -150,13 +150,16 @@ def _is_missing_child(location: str) -> bool:
     return not Path(location).is_absolute() and location.partition("/")[0] == "runs"
 
 
+def kept_resources(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a recipe's `resources` that apply outside training. The others were chosen for training."""
+    is_on_cpu = get_nested(tree, "resources", "device") == "cpu"
+    return _picked(tree.get("resources"), "fast_path") | ({"device": "cpu"} if is_on_cpu else {})
+
+
 def _kept_keys(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keys of a run's recipe that still apply. Its other resources were chosen for training."""
-    resources = _picked(tree.get("resources"), "fast_path")
-    if get_nested(tree, "resources", "device") == "cpu":
-        resources["device"] = "cpu"
+    """Return the keys of a run's recipe that still apply, apart from `data`."""
     chat, run = _picked(tree.get("chat"), *ChatConfig.model_fields), _picked(tree.get("run"), "seed")
-    return {"chat": chat, "run": run, "resources": resources}
+    return {"chat": chat, "run": run, "resources": kept_resources(tree)}
 
 
 def _data_of_each_source(tree: Mapping[str, Any]) -> list[dict[str, Any]]:

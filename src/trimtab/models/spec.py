@@ -138,6 +138,12 @@ def explain_load_errors(files: ModelFiles) -> Iterator[None]:
         raise InputError(problem, key="model") from None
 
 
+def short_table_length(config: Any) -> int | None:
+    """Return the most tokens for which a LongRoPE model uses its short rotary table, or None for any other model."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return int(rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else None
+
+
 def stock_attention(config: Any) -> str | None:
     """Return the `attn_implementation` with which stock transformers computes a model correctly, or None for any.
 

@@ -18,8 +18,9 @@ from trimtab.data.mixture import DataMixture, RowOrder
 from trimtab.data.parsed_rows import ParsedRow
 from trimtab.data.splits import SHARES_HELD_OUT_INPUT, Selection, source_label, split_rows
 from trimtab.preprocess.length_limits import FittedRows, ImageStats
+from trimtab.preprocess.row_shapes import RowSize, max_size
 from trimtab.preprocess.row_tokens import RowTokenizer
-from trimtab.preprocess.scan import RowScan, RowSize, max_size
+from trimtab.preprocess.scan import RowScan
 from trimtab.preprocess.scored_rows import ScoredRow
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DataConfig, SourceConfig

@@ -13,17 +13,9 @@ from trimtab.data.errors import RowError
 from trimtab.data.images import ImageSize, upright_size
 from trimtab.data.parsed_rows import Document, ParsedRow
 from trimtab.data.readers.contents import Spool
+from trimtab.preprocess.row_shapes import DOCUMENT_SHAPE, RowShape, RowSize, byte_size, images_of, max_size, minimal_row
 from trimtab.preprocess.row_tokens import RowTokenizer
-from trimtab.preprocess.scan import (
-    DOCUMENT_SHAPE,
-    RowScan,
-    RowShape,
-    RowSize,
-    byte_size,
-    images_of,
-    max_size,
-    minimal_row,
-)
+from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import DEFAULT_CHUNK_TOKENS, DataConfig
 

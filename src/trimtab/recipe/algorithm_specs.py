@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+from trimtab.core.nested import get_nested
+
 LOSSES = ("ppo", "gspo", "cispo")
 """The built-in values of `algorithm.loss`, which are the functions of `algorithms/policy_losses.py`."""
 ADVANTAGES = ("standardized", "centered", "leave_one_out")
@@ -135,3 +137,8 @@ ALGORITHMS = {
         shown_metrics=("accuracy", "margin"),
     ),
 }
+
+
+def algorithm_of(tree: Mapping[str, Any]) -> AlgorithmSpec | None:
+    """Return the algorithm that a recipe's tree names. The tree need not be valid, and may name none that is known."""
+    return ALGORITHMS.get(str(get_nested(tree, "algorithm", "name")))

@@ -12,8 +12,8 @@ import sys
 import traceback
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -242,3 +242,14 @@ def _plain_values(module: ModuleType) -> dict[str, str]:
             with suppress(TypeError, ValueError, RecursionError):
                 digests[name] = hashlib.sha256(json.dumps(value).encode()).hexdigest()
     return digests
+
+
+def pickle_by_value(value: Any, module_names: Collection[str]) -> bytes:
+    """Pickle the code and the present globals of these modules' functions, and not only their names."""
+    import cloudpickle
+
+    with ExitStack() as stack:
+        for name in (sys.modules.keys() & module_names) - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        return cloudpickle.dumps(value)

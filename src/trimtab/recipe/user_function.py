@@ -5,14 +5,21 @@ import linecache
 import pickle
 import sys
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError, TrimtabError, did_you_mean, first_line, is_out_of_memory
 from trimtab.recipe.fingerprints import code_fingerprint, fingerprint, local_modules
-from trimtab.recipe.user_code import is_async, load_function, loaded_file, pin_files, pin_modules, user_traceback
+from trimtab.recipe.user_code import (
+    is_async,
+    load_function,
+    loaded_file,
+    pickle_by_value,
+    pin_files,
+    pin_modules,
+    user_traceback,
+)
 from trimtab.recipe.variables import expand_variables, without_secrets
 
 
@@ -65,7 +72,7 @@ class UserFunction:
         modules = {} if self._file else local_modules(self._function)
         state = vars(self) | {"_function": None} if self._file else vars(self)
         try:
-            return pickle.dumps((modules, _pickle_by_value(state, modules)))
+            return pickle.dumps((modules, pickle_by_value(state, modules)))
         except Exception as error:
             problem = f"cannot be sent to the workers: {first_line(error)}."
             raise self._refusal(problem, "Put it in a file, and name it as file.py:function.") from None
@@ -116,17 +123,6 @@ def _label(function: Callable[..., Any]) -> str:
     methods = (inner, getattr(inner, "forward", None), type(inner).__call__)
     code = next((method.__code__ for method in methods if hasattr(method, "__code__")), None)  # type: ignore[union-attr]
     return f"{name} ({code.co_filename} line {code.co_firstlineno})" if code else name
-
-
-def _pickle_by_value(value: Any, module_names: Collection[str]) -> bytes:
-    """Pickle the code and the present globals of these modules' functions, and not only their names."""
-    import cloudpickle
-
-    with ExitStack() as stack:
-        for name in (sys.modules.keys() & module_names) - cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        return cloudpickle.dumps(value)
 
 
 @lru_cache(maxsize=4)  # A worker gets the loss with each update, and loads it once.

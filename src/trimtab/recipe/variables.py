@@ -11,6 +11,7 @@ from typing import Any, Self
 from urllib.parse import quote, unquote
 
 from trimtab.core.errors import InputError
+from trimtab.core.text import pattern_of_any
 from trimtab.recipe.credentials import credentials_in
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
@@ -61,7 +62,7 @@ class Secrets:
             for form in _printed_forms(value)
             if len(form) >= _SHORTEST_SECRET
         }
-        self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+        self._pattern = re.compile(pattern_of_any(self._names))
 
     @classmethod
     def of(cls, tree: Mapping[str, Any]) -> Self:

@@ -1,7 +1,7 @@
 """Calling conventions: which arguments a reward function gets.
 
 A function's parameter names show which trainer it was written for, so rewards from TRL, verl, OpenRLHF, slime and
-ms-swift run unchanged. To support another trainer, add a subclass of `Convention` and a case to `_convention_for`.
+ms-swift run unchanged. To support another trainer, add a subclass of `Convention` and a case to `convention_for`.
 """
 
 import inspect
@@ -13,7 +13,6 @@ from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.records import Episode, Message, Task
-from trimtab.recipe.user_code import load_function, user_traceback
 
 _ABSENT: Any = object()
 _ANSWER_NAMES = ("ground_truth", "ground_truths", "label", "labels")
@@ -268,8 +267,8 @@ def detect_convention(function: Callable[..., Any], args: Mapping[str, Any], key
     except ValueError:
         remedy = "Wrap it in a function of `completion`."
         raise InputError("its parameters cannot be read.", key=key, remedy=remedy) from None
-    convention = _convention_for(signature.parameters.keys()) or Convention
-    if convention is TrlConvention and _is_swift_class(type(function)):
+    convention = convention_for(signature.parameters.keys()) or Convention
+    if convention is TrlConvention and is_swift_class(type(function)):
         convention = SwiftConvention
     detected = convention(signature, args, key)
     if isinstance(detected, TrlConvention):
@@ -289,7 +288,7 @@ def _has_constant(function: Any, text: str) -> bool:
     return False
 
 
-def _convention_for(names: Set[str]) -> type[Convention] | None:
+def convention_for(names: Set[str]) -> type[Convention] | None:
     """Return the convention that has these parameter names, or None if none of them stands for the completion."""
     if "solution_str" in names:
         return VerlConvention
@@ -308,42 +307,7 @@ def _convention_for(names: Set[str]) -> type[Convention] | None:
     return None if names.isdisjoint(_COMPLETION_NAMES) else VerlConvention
 
 
-def is_reward_factory(function: Callable[..., Any]) -> bool:
-    """Whether calling it with `args` returns the reward: a class as in ms-swift, or a `get_...` function as in TRL."""
-    if isinstance(function, type):
-        return True
-    has_factory_name = getattr(function, "__name__", "").startswith(("get_", "make_"))
-    return has_factory_name and _convention_for(inspect.signature(function).parameters.keys()) is None
-
-
-def build_reward(factory: Callable[..., Any], args: Mapping[str, Any], key: str) -> Callable[..., Any]:
-    name = factory.__name__
-    # ms-swift's classes read their settings from one object.
-    takes_namespace = args and _is_swift_class(factory) and "args" in inspect.signature(factory).parameters
-    try:
-        function = factory(args=SimpleNamespace(**args)) if takes_namespace else factory(**args)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{name} failed on the reward's args:\n{user_traceback(error)}", key=key) from None
-    if not callable(function):
-        raise InputError(f"{name} has no `completion` parameter, and did not return a function.", key=key)
-    return function
-
-
-class LazyReward:
-    """A reward that each worker process builds from its factory, because the built function may not pickle."""
-
-    def __init__(self, use: str | Callable[..., Any], args: Mapping[str, Any], key: str) -> None:
-        self._use, self._args, self._key = use, args, key
-
-    def warm_up(self) -> None:
-        factory = load_function(self._use, "reward") if isinstance(self._use, str) else self._use
-        self._function = build_reward(factory, self._args, self._key)
-
-    def __call__(self, **arguments: Any) -> Any:
-        return self._function(**arguments)
-
-
-def _is_swift_class(cls: Any) -> bool:
+def is_swift_class(cls: Any) -> bool:
     return any(base.__name__ in ("ORM", "AsyncORM") for base in getattr(cls, "__mro__", ()))
 
 

@@ -20,7 +20,7 @@ from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.reward import RewardConfig
 from trimtab.recipe.user_code import is_async, load_function
 from trimtab.recipe.variables import expand_variables, without_secrets
-from trimtab.rewards import conventions
+from trimtab.rewards import conventions, factories
 from trimtab.rewards.builtin import BuiltinConfig, check_builtin_args
 from trimtab.rewards.calls import RewardCall, RewardResult
 from trimtab.rewards.loop_thread import LoopThread
@@ -69,9 +69,9 @@ class RewardFunction:
             self._close = getattr(function, "close", None)
         elif builtin:
             check_builtin_args(builtin, args)
-        elif conventions.is_reward_factory(function):
-            use = conventions.LazyReward(use, args, key)
-            function, args = conventions.build_reward(function, args, key), {}
+        elif factories.is_reward_factory(function):
+            use = factories.LazyReward(use, args, key)
+            function, args = factories.build_reward(function, args, key), {}
         self.convention = conventions.detect_convention(function, args, key)
         if builtin in _FINAL_ANSWER_REWARDS and not getattr(function, "sees_reasoning", False):
             self.convention = conventions.FinalAnswerConvention(inspect.signature(function), args, key)

@@ -11,6 +11,7 @@ import struct
 import sys
 from typing import Any, BinaryIO
 
+from trimtab.core.runtime import take_standard_pipes
 from trimtab.recipe.user_code import load_function, pin_files, pin_modules, user_traceback
 
 HEADER = struct.Struct("<Q")
@@ -23,10 +24,7 @@ def with_length_prefix(payload: bytes) -> bytes:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides what Ctrl-C means.
-    # Move the pipes to other descriptors, so that the function's own reading and printing cannot corrupt them.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    requests, replies = take_standard_pipes()
     sys.stdout = sys.stderr
 
     sys.path[:], source, (files, modules), time_limit = pickle.loads(_receive(requests))

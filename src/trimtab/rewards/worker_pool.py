@@ -16,7 +16,7 @@ import psutil
 
 from trimtab.core.errors import InputError
 from trimtab.recipe.fingerprints import local_modules
-from trimtab.recipe.user_code import is_async, loaded_files
+from trimtab.recipe.user_code import is_async, loaded_files, pickle_by_value
 from trimtab.rewards.calls import RewardCall, RewardResult
 from trimtab.rewards.worker import HEADER, with_length_prefix
 
@@ -128,21 +128,17 @@ class WorkerPool:
 
 def pickle_function(function: Any, key: str, remedy: str) -> bytes:
     try:
-        return _pickle_by_value(function)
+        return _pickle_with_its_module(function)
     except Exception as error:
         raise InputError(f"cannot be sent to a worker process ({error}).", key=key, remedy=remedy) from None
 
 
-def _pickle_by_value(function: Callable[..., Any]) -> bytes:
+def _pickle_with_its_module(function: Callable[..., Any]) -> bytes:
     """Pickle by value where possible, because the module that defines a reward often imports torch too."""
     module = inspect.getmodule(getattr(function, "func", function))
     if module and not module.__name__.startswith("trimtab."):
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            with suppress(TypeError, pickle.PicklingError):
-                return cloudpickle.dumps(function)
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
+        with suppress(TypeError, pickle.PicklingError):
+            return pickle_by_value(function, [module.__name__])
     return cloudpickle.dumps(function)
 
 

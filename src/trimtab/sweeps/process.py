@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import IO, Any
 
-from trimtab.core.runtime import STOP_SIGNALS, in_background
+from trimtab.core.runtime import STOP_SIGNALS, in_background, take_standard_pipes
 
 Send = Callable[[object], None]
 
@@ -102,9 +102,7 @@ class TaskProcess:
 
 def serve_task() -> None:
     """Run the child's side. The task and the user's code get an empty input, and print to standard error."""
-    commands, messages = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    commands, messages = take_standard_pipes()
     if hasattr(os, "register_at_fork"):  # A forked copy that outlived this process would hide its exit from the sweep.
         os.register_at_fork(after_in_child=lambda: os.dup2(2, messages.fileno(), inheritable=False))
     task = pickle.load(commands)

@@ -9,6 +9,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from trimtab.core.text import pattern_of_any
+
 # An escape is the text in hex, between two Unicode non-characters, which are set aside for a program's internal use.
 ESCAPE = re.compile("\ufdd0([0-9a-f]+)\ufdd1")
 END_OF_PREFILL = "\ufdd3"
@@ -26,10 +28,10 @@ class SpecialTokens:
     def __init__(self, tokens: set[str], reserved: Collection[str], template: str) -> None:
         self.in_answers = _answer_tokens(tokens, reserved, template)
         """Those that are part of an answer's text, such as `<think>` and `</think>`."""
-        self.pattern = re.compile(f"({_any_of(tokens)})")
-        self.answer_pattern = re.compile(f"({_any_of(self.in_answers)})")
-        self._to_escape = re.compile(f"{_any_of(tokens)}|\ufdd0")
-        self._to_escape_in_answer = re.compile(f"{_any_of(tokens - self.in_answers)}|\ufdd0")
+        self.pattern = re.compile(f"({pattern_of_any(tokens)})")
+        self.answer_pattern = re.compile(f"({pattern_of_any(self.in_answers)})")
+        self._to_escape = re.compile(f"{pattern_of_any(tokens)}|\ufdd0")
+        self._to_escape_in_answer = re.compile(f"{pattern_of_any(tokens - self.in_answers)}|\ufdd0")
 
     def escape(self, value: Any, is_answer: bool = False) -> Any:
         """Escape the special tokens in a string, or in all the strings within a list or a dict."""
@@ -58,8 +60,3 @@ def _answer_tokens(tokens: Collection[str], reserved: Collection[str], template:
             if not is_structural and all(tag in tokens and tag not in reserved for tag in pair):
                 answer_tokens |= pair
     return answer_tokens
-
-
-def _any_of(texts: Collection[str]) -> str:
-    """Return a regular expression that matches the longest of these texts, or nothing if there are none."""
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

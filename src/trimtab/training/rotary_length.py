@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trimtab.core.errors import InputError
 from trimtab.job.job import RunnableJob
-from trimtab.models.spec import ModelSpec, read_model_spec
+from trimtab.models.spec import read_model_spec, short_table_length
 from trimtab.preprocess.dataset import ExampleDataset
 
 
@@ -16,7 +16,8 @@ def rotary_length(job: RunnableJob, planned_length: int) -> int:
     if job.trained_rotary_length:
         return job.trained_rotary_length
     other_specs = [read_model_spec(files, job.recipe.trust_remote_code) for files in job.other_models.values()]
-    limits = [limit for limit in map(_short_table_limit, (job.spec, *other_specs)) if limit and limit < planned_length]
+    lengths = (short_table_length(spec.config) for spec in (job.spec, *other_specs))
+    limits = [limit for limit in lengths if limit and limit < planned_length]
     if not limits:
         return planned_length
     longest = 0
@@ -24,7 +25,7 @@ def rotary_length(job: RunnableJob, planned_length: int) -> int:
         longest = max(longest, length)
         if longest > max(limits):
             break
-    policy_limit = _short_table_limit(job.spec)
+    policy_limit = short_table_length(job.spec.config)
     if job.recipe.uses_vllm and policy_limit and longest <= policy_limit < planned_length:
         raise InputError(
             f"a held-out sequence may have {planned_length:,} tokens. Above {policy_limit:,}, vLLM would use this "
@@ -33,12 +34,6 @@ def rotary_length(job: RunnableJob, planned_length: int) -> int:
             remedy="Lower eval.sampling.max_new_tokens or data.max_prompt_tokens, or set sampling.engine to builtin.",
         )
     return min(longest, planned_length)
-
-
-def _short_table_limit(spec: ModelSpec) -> int | None:
-    """Return the most tokens for which a LongRoPE model uses its short table, or None for any other model."""
-    rope = getattr(spec.text_config, "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def _training_lengths(job: RunnableJob) -> Iterator[int]:

@@ -20,11 +20,12 @@ from trimtab.export import GGUF_TYPE_OF_DTYPE, ExportOptions, ModelExport
 from trimtab.export.gguf import GGUF_NAME, NoGgufError, gemma3_vision
 from trimtab.export.gguf.architectures import ARCHITECTURES, UNUSUAL_PERIOD, rope_tensors
 from trimtab.export.gguf.quantize import decode_rows, encode_rows, tensor_type
-from trimtab.export.gguf.serving import serving_context, serving_params, short_table_length
+from trimtab.export.gguf.serving import serving_context, serving_params
 from trimtab.export.gguf.vocabulary import read_vocabulary
 from trimtab.export.merge import MergedWeights, narrowest_dtype
 from trimtab.export.rounding import NOT_MEASURED, RoundingLoss
 from trimtab.export.trained_model import TrainedModel
+from trimtab.models.spec import short_table_length
 
 _CHUNK_ELEMENTS = 2**18
 """The weights are encoded in chunks that fit in the processor's cache."""

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from trimtab.core.records import SamplingParams
-from trimtab.export.gguf.architectures import rope_parameters
+from trimtab.models.spec import short_table_length
 from trimtab.recipe.schema import EvalSamplingConfig, sampling_params
 from trimtab.runs.saved_run import SavedRun
 
@@ -37,12 +37,6 @@ def serving_context(run: SavedRun, config: Any, limit: int | None) -> int:
     else:  # The context chooses the rotary table, which must be the one that training used.
         wanted = max(short_table, longest or max(lengths))
     return min(limit or wanted, wanted)
-
-
-def short_table_length(config: Any) -> int | None:
-    """Return the longest context for which llama.cpp uses LongRoPE's short table, or None for any other model."""
-    rope = rope_parameters(config)
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def _count(section: Any, key: str) -> int:

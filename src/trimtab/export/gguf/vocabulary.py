@@ -18,7 +18,7 @@ import numpy as np
 from gguf import GGUFWriter, TokenType
 from tokenizers import Regex, pre_tokenizers
 
-from trimtab.core.text import excerpt
+from trimtab.core.text import excerpt, pattern_of_any
 from trimtab.export.gguf import NoGgufError
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 
@@ -278,7 +278,7 @@ def _llama_cpp_encoder(vocabulary: Vocabulary, backend: Any) -> Callable[[str], 
     """Return a function that encodes text as llama.cpp will with this vocabulary, without adding BOS."""
     typed = zip(vocabulary.tokens, vocabulary.types, strict=True)
     added = [text for text, kind in typed if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)]
-    pattern = re.compile("(" + ("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)") + ")")
+    pattern = re.compile(f"({pattern_of_any(added)})")
     rule = None if vocabulary.kind == SENTENCEPIECE else PRE_TOKENIZERS[vocabulary.kind].build()
 
     def encode(text: str) -> list[int]:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.nested import get_nested
 from trimtab.core.runtime import in_background
 from trimtab.hardware.faults import report_errors
 from trimtab.hardware.gpu_processes import identify_holders, is_unrelated_pid
@@ -19,7 +20,6 @@ from trimtab.hardware.parsing import (
     as_text,
     coalesce,
     find_json,
-    get_nested,
     parse_pairs,
     read_kernel_file,
     scaled,
