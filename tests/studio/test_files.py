@@ -1,6 +1,7 @@
 """What the studio reads and writes, without a browser."""
 
 import asyncio
+import json
 import socket
 import sys
 import time
@@ -11,6 +12,7 @@ import pytest
 from tests.studio_support import make_run
 from trimtab.cli import main
 from trimtab.core.errors import InputError, TrimtabError
+from trimtab.recipe.schema import Recipe
 from trimtab.studio.draft import RecipeDraft
 from trimtab.studio.run_index import RunIndex
 from trimtab.studio.worker import TaskWorker
@@ -62,6 +64,69 @@ def test_saving_keeps_comments_and_line_ends(ending):
     assert file.read_bytes() == TEXT.replace("small", "large").replace("\n", ending).encode()
     file.write_text("# Changed in another editor.")
     assert draft.would_replace(file)
+
+
+def opened(text=TEXT):
+    (file := Path("mine.yaml").absolute()).write_text(text, "utf-8")
+    (draft := RecipeDraft()).open_file(file)
+    return draft, file
+
+
+def test_a_field_that_is_cleared_and_filled_again_stays_in_its_place():
+    text = "model: a/b\nrun:\n  seed: 1\n  # Enough.\n  steps: 5  # so far\n  keep: 3\ndata: {train: a/b}\n"
+    draft, _ = opened(text)
+    for key in ("steps", "seed"):
+        draft.set_value(("run", key), None)
+    assert draft.tree["run"] == {"keep": "3"} and "# Enough.\n  # steps: 5  # so far\n" in draft.text
+    for key, value in {"steps": "7", "seed": "2"}.items():
+        draft.set_value(("run", key), value)
+    assert draft.text == text.replace("5", "7").replace("1", "2")
+
+
+def test_an_override_removes_the_key_that_it_replaces():
+    draft, _ = opened(TEXT + "run: {epochs: 2}\n")
+    draft.apply_overrides(["run.steps=5", "resources.workers=null"])
+    assert draft.text.startswith(TEXT + "run: {steps: 5}\n") and "null" not in draft.text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_keeps_the_files_mode(mode):
+    draft, file = opened()
+    file.chmod(mode)
+    draft.set_value(("model",), "org/large")
+    draft.save(file)
+    assert (file.stat().st_mode & 0o777, "large" in file.read_text("utf-8")) == (mode, True)
+
+
+def test_a_name_that_ends_in_json_gets_json_with_the_same_meaning():
+    draft, file = opened(TEXT + "run: {dir: 1.10, keep: '3'}\noptimizer: {lr: .5}\nchat: {system: '007'}\n")
+    draft.save(draft.path_to_save("x.json"))
+    assert json.loads(Path("x.json").read_text())["optimizer"] == {"lr": 0.5}
+    assert Recipe.load("x.json") == Recipe.load(file)
+    assert draft.is_saved and draft.text == Path("x.json").read_text()
+
+
+def test_a_change_on_disk_is_followed_unless_it_would_lose_an_edit():
+    draft, file = opened()
+    file.write_text("model: org/other\n")
+    draft.follow_file()
+    assert (draft.text, draft.is_saved) == ("model: org/other\n", True)
+    draft.set_value(("model",), "org/typed")
+    file.write_text("model: org/third\n")
+    draft.follow_file()
+    assert (draft.text, draft.would_replace(file)) == ("model: org/typed\n", True)
+    assert "changed on disk" in draft.file_problem
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"caf\xe9 au lait")])
+def test_a_file_that_is_damaged_or_deleted_can_be_saved_again(damage):
+    draft, file = opened()
+    damage(file)
+    draft.follow_file()
+    assert (draft.text, draft.is_saved, "can no longer be read" in draft.file_problem) == (TEXT, False, True)
+    draft.save(file)
+    assert draft.is_saved and file.read_text("utf-8") == TEXT
 
 
 def test_a_form_cannot_overwrite_yaml_that_is_half_typed():

@@ -40,6 +40,7 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     confirm(page, "Close")
     press(page, "Presets")
     page.get_by_text("Quick").click()
+    expect_text(page, ".preset-outcome", "Quick, sized for this machine")
     expect_text(page, ".cm-content", "limit: 32")
     for key, value in {"sampling.max_new_tokens": "8", "run.steps": "5000"}.items():
         type_in(page, key, value)

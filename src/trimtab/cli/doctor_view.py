@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from time import sleep, strftime
 
@@ -13,22 +13,27 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.commands.doctor import LIBRARIES, free_device, run_checkup, run_full_checkup
+from trimtab.commands.doctor import free_device, run_checkup, run_full_checkup
 from trimtab.core.errors import DoesNotFitError, InputError
 from trimtab.core.fast_paths import PathResult
-from trimtab.core.text import excerpt, format_bytes, plural, printable
+from trimtab.core.text import excerpt, printable
 from trimtab.doctor.checkup import Checkup
+from trimtab.doctor.description import (
+    checkup_rows,
+    describe_path_result,
+    describe_stop_candidate,
+    describe_verdict,
+    host_rows,
+    other_notes,
+)
 from trimtab.doctor.freeing import StopCandidate
 from trimtab.doctor.problems import MachineProblem, describe_gpu_process
 from trimtab.hardware.detection import detect
-from trimtab.hardware.machine import Device, Host, Machine
+from trimtab.hardware.machine import Device
 from trimtab.hardware.parsing import GIB
-from trimtab.hardware.selection import describe_masks
 
 _HEALTH_STYLES = {"ok": "green", "busy": "yellow", "failed": "red"}
 _PATH_STYLES = {"passed": "green", "failed": "red", "does not apply": "dim"}
-_SOFTWARE = {"trimtab": "trimtab", "python": "Python"} | {name: name for name in ("torch", "transformers", *LIBRARIES)}
-_GPU_SOFTWARE = {"cuda": "CUDA", "cudnn": "cuDNN", "rocm": "ROCm", "xpu": "XPU"}
 _WATCH_SECONDS = 1.0
 
 
@@ -51,11 +56,10 @@ def _console() -> Console:
 
 def print_checkup(console: Console, checkup: Checkup) -> None:
     machine = checkup.machine
-    sandbox = ("Sandbox", f"{checkup.sandbox} and seccomp; a trial program ran" if checkup.sandbox else "")
-    _print(console, _labeled([*_host_rows(machine.host), *_software_rows(machine), sandbox, *_gpu_rows(machine)]))
+    _print(console, _labeled(checkup_rows(checkup)))
     if machine.devices:
         _print(console, Group("", _device_table(checkup)))
-    if notes := [note for note in machine.notes if all(note != problem.text for problem in checkup.problems)]:
+    if notes := other_notes(checkup):
         _print(console, Group("", *(_plain(note, "dim") for note in notes)))
     if checkup.paths:
         _print(console, Group("", _path_table(checkup.paths)))
@@ -82,11 +86,13 @@ def watch_readings() -> None:
 
 def _watch_frame(checkup: Checkup) -> Group:
     machine = checkup.machine
-    parts: list[RenderableType] = [_labeled(_host_rows(machine.host))]
+    parts: list[RenderableType] = [_labeled(host_rows(machine.host))]
     if machine.devices:
         parts += ["", _device_table(checkup)]
     held = [
-        (f"GPU {gpu.index}", _join(*map(describe_gpu_process, gpu.holders))) for gpu in machine.devices if gpu.holders
+        (f"GPU {gpu.index}", ", ".join(map(describe_gpu_process, gpu.holders)))
+        for gpu in machine.devices
+        if gpu.holders
     ]
     if held:
         parts += ["", _labeled(held)]
@@ -107,10 +113,6 @@ def _plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def _join(*parts: object, between: str = ", ") -> str:
-    return between.join(str(part) for part in parts if part)
-
-
 def _labeled(rows: Iterable[tuple[str, str]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", min_width=8, no_wrap=True)
@@ -119,48 +121,6 @@ def _labeled(rows: Iterable[tuple[str, str]]) -> Table:
         if text:
             table.add_row(label, _plain(text))
     return table
-
-
-def _host_rows(host: Host) -> Iterator[tuple[str, str]]:
-    cores = host.physical_cores and plural(host.physical_cores, "core")
-    if cores and host.logical_cores and host.logical_cores != host.physical_cores:
-        cores += f" ({host.logical_cores} logical)"
-    limited = host.threads and host.threads != host.physical_cores and f"{host.threads} usable"
-    load = host.load_percent is not None and f"load {host.load_percent:.0f}%"
-    yield "System", _join(host.system, host.processor)
-    yield "CPU", _join(_join(cores, limited, load), _join(*host.instructions), between="; ")
-    free = "" if host.free_bytes is None else f"{format_bytes(host.free_bytes)} free of "
-    yield "Memory", f"{free}{format_bytes(host.memory_bytes)}" if host.memory_bytes else ""
-    yield "Disk", "" if host.free_disk_bytes is None else f"{format_bytes(host.free_disk_bytes)} free"
-
-
-def _software_rows(machine: Machine) -> Iterator[tuple[str, str]]:
-    versions = machine.versions
-    for label, titles in {"Software": _SOFTWARE, "Runtime": _GPU_SOFTWARE}.items():
-        yield label, ", ".join(f"{title} {versions[key]}" for key, title in titles.items() if versions.get(key))
-    newest = versions.get("driver_cuda")
-    yield "Driver", _join(versions.get("driver"), newest and f"up to CUDA {newest}")
-
-
-def _gpu_rows(machine: Machine) -> Iterator[tuple[str, str]]:
-    if machine.nodes > 1:
-        yield "Nodes", f"{machine.nodes}, each as shown"
-    # What all GPUs of one model have in common is shown once, which leaves room in the table for readings.
-    for model in dict.fromkeys(map(_describe_model, machine.devices)):
-        yield "GPU", f"{sum(_describe_model(gpu) == model for gpu in machine.devices)} × {model}"
-    if machine.masks:
-        visible = len({gpu.index for gpu in machine.devices})
-        total = visible + len(machine.hidden_devices)
-        yield "Mask", f"{describe_masks(machine)} leaves {visible} of {plural(total, 'GPU')}"
-
-
-def _describe_model(gpu: Device) -> str:
-    capability = gpu.compute_capability
-    if capability and gpu.backend == "cuda":
-        capability = f"compute {capability}"
-    dtypes = [name for name in gpu.precisions or () if name != "float32"] or gpu.precisions or ()
-    details = _join(capability, *dtypes, gpu.shared_memory and "shares the host's memory")
-    return _join(gpu.name or "unnamed", details, between="; ")
 
 
 def _device_table(checkup: Checkup) -> Table:
@@ -186,7 +146,7 @@ def _path_table(results: Iterable[PathResult]) -> Table:
         table.add_column(title, no_wrap=True)
     table.add_column(overflow="fold")
     for result in results:
-        detail = _join(_join(*result.dtypes), result.reason, between=": ")
+        detail = describe_path_result(result)
         style = _PATH_STYLES[result.status]
         detail_style = style if result.reason else ""
         table.add_row(result.device, result.path, Text(result.status, style), _plain(detail, detail_style))
@@ -234,16 +194,7 @@ def _print_problem(console: Console, problem: MachineProblem) -> None:
 
 
 def _verdict(checkup: Checkup) -> Text:
-    gpus = checkup.machine.devices
-    passed = sorted(index for index, probe in checkup.probes.items() if not probe.fault)
-    if checkup.healthy is None:
-        return Text("This is a description: nothing was tested.", "dim")
-    if checkup.healthy:
-        target = f"GPU {passed[0]}" if len(passed) == 1 else plural(len(passed), "GPU")
-        return Text(f"Healthy: ready to train on {target if passed else 'the CPU'}.", "bold green")
-    count = plural(sum(problem.fatal for problem in checkup.problems), "problem")
-    ready = f" Ready to train: GPU {', '.join(map(str, passed))}." if 0 < len(passed) < len(gpus) else ""
-    return Text.assemble((f"Unhealthy: {count} to fix.", "bold red"), ready)
+    return Text(describe_verdict(checkup), {None: "dim", True: "bold green", False: "bold red"}[checkup.healthy])
 
 
 def free_and_report(index: int, *, ask: bool) -> None:
@@ -252,8 +203,7 @@ def free_and_report(index: int, *, ask: bool) -> None:
     def confirm(candidates: Sequence[StopCandidate]) -> bool:
         print(f"GPU {index} is held by:" if candidates else f"No process is known to hold GPU {index}.")
         for candidate in candidates:
-            stays = f": stays, as {candidate.spared_because}" if candidate.spared_because else ""
-            print(printable(f"  {describe_gpu_process(candidate.holder)}{stays}"))
+            print(printable(f"  {describe_stop_candidate(candidate)}"))
         own = sum(candidate.process is not None for candidate in candidates)
         agreed = own > 0 and (not ask or _ask(own))
         if candidates and not agreed:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,12 +18,25 @@ from rich.text import Text
 from trimtab.cli import init_view as view
 from trimtab.cli.check_view import show_row
 from trimtab.cli.init_questions import MenuItem, questions_for
-from trimtab.commands.init import ANSWER_REWARDS, DEMO_DATA, Goal, PresetOffer, RecipeBuilder, check_model, propose_goal
-from trimtab.commands.init_columns import ColumnChoice, DataSample, read_sample
-from trimtab.core.errors import DoesNotFitError, InputError
+from trimtab.commands.init import (
+    NO_REWARD,
+    OWN_REWARD,
+    REWARD_QUESTIONS,
+    Goal,
+    RecipeBuilder,
+    check_model,
+    default_algorithm,
+    default_reward,
+    parse_reward_argument,
+    propose_goal,
+)
+from trimtab.commands.init_columns import DEMO_DATA, ColumnChoice, DataSample, read_sample
+from trimtab.commands.init_presets import PresetOffer, require_a_fit
+from trimtab.commands.init_review import ALGORITHM_DESCRIPTIONS, reward_descriptions
+from trimtab.core.errors import InputError
 from trimtab.core.text import excerpt, printable
+from trimtab.data.errors import ReadOptionError
 from trimtab.job.device_budget import DeviceBudget
-from trimtab.planner.plan import make_plan
 from trimtab.planner.presets import PRESETS
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.resources import ResourcesConfig
@@ -33,13 +47,6 @@ from trimtab.training.resolve import budget_on
 
 T = TypeVar("T")
 
-_NO_REWARD = "none"
-_REWARD_QUESTIONS = {
-    "regex": {"pattern": "Regular expression"},
-    "length": {"target": "Length in tokens"},
-    "judge": {"base_url": "The endpoint's URL", "model": "The judge's name there", "rubric": "What it should reward"},
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class GivenAnswers:
@@ -48,6 +55,8 @@ class GivenAnswers:
     file: str
     model: str | None
     data: str | None
+    sheet: str | None
+    encoding: str | None
     prompt: Sequence[str]
     answer: str | None
     algorithm: str | None
@@ -67,7 +76,7 @@ class Interview:
 
     def run(self) -> None:
         given = self._given
-        for option in ("file", "model", "data", "answer", "reward", "machine"):
+        for option in ("file", "model", "data", "sheet", "encoding", "answer", "reward", "machine"):
             if (value := getattr(given, option)) is not None and not value.strip():
                 name = "FILE" if option == "file" else f"--{option}"
                 raise InputError(f"{name} is empty.", remedy="Give it a value, or leave it out.")
@@ -111,10 +120,9 @@ class Interview:
         given = self._given
 
         def accept(data: str) -> tuple[DataSample, ColumnChoice | None]:
-            with self._spinner("Reading the first rows"):
-                named = [*given.prompt, given.answer] if given.answer else given.prompt
-                sample = read_sample(data, named)
-                return sample, sample.choose(given.prompt, given.answer) if named else None
+            named = [*given.prompt, given.answer] if given.answer else given.prompt
+            sample = self._read_sample(data, named)
+            return sample, sample.choose(given.prompt, given.answer) if named else None
 
         hint = "The data: a file of rows, a folder of text or source files, or a hub dataset."
         data, asks_for_data = DEMO_DATA, True
@@ -125,6 +133,7 @@ class Interview:
             try:
                 builder = self._builder_for(file, model, sample, columns)
             except InputError as error:
+                _name_the_option(error)
                 if not self._asks or (given.data and self._questions.menus_shown == asked_before):
                     raise  # There is no other answer to give.
                 self._complain(error)
@@ -133,6 +142,19 @@ class Interview:
             if self._questions.menus_shown == asked_before or self._questions.confirm("Is that right?", default=True):
                 return builder
             asks_for_data = len(sample.columns) < 2 or sample.path == DEMO_DATA  # There are no columns to choose.
+
+    def _read_sample(self, data: str, named: Sequence[str]) -> DataSample:
+        given = {"sheet": self._given.sheet, "encoding": self._given.encoding}
+        options = {name: value for name, value in given.items() if value}
+        try:
+            with self._spinner("Reading the first rows"):
+                return read_sample(data, named, options)
+        except ReadOptionError as error:
+            if not (self._asks and error.choices):
+                _name_the_option(error)
+                raise
+            sheets = dict.fromkeys(error.choices, "")
+        return read_sample(data, named, options | {"sheet": self._select("Which sheet?", sheets, next(iter(sheets)))})
 
     def _builder_for(self, file: Path, model: str, sample: DataSample, columns: ColumnChoice | None) -> RecipeBuilder:
         if columns is None:
@@ -158,11 +180,9 @@ class Interview:
             if guess:
                 self._say(f"It looks as if {view.describe_columns(guess)}. --prompt and --answer choose others.")
             return guess
-        has_format = sample.has_own_format()
-        if not sample.columns or sample.path == DEMO_DATA or (has_format and len(sample.columns) == 1):
+        if not sample.has_columns_to_choose:
             return ColumnChoice()
-        usual = ColumnChoice() if has_format else sample.recognized()
-        default, free = guess or usual, list(sample.columns)
+        has_format, free = sample.has_own_format(), list(sample.columns)
 
         def pick(question: str, default: str | None, instead: str | None) -> str | None:
             if not free:
@@ -175,35 +195,27 @@ class Interview:
 
         self._say("")
         as_they_are = "Use the rows as they are: as plain text, conversations or pairs" if has_format else None
-        likely_prompt = next(iter(default.prompt), None if has_format else sample.likely_prompt())
+        likely_prompt = next(iter(sample.offered().prompt), None)
         if not (prompt := pick("Which column is the prompt?", likely_prompt, as_they_are)):
             return ColumnChoice()
-        likely_answer = default.answer if default else sample.likely_answer(prompt)
-        likely_answer = None if sample.has_tests() else likely_answer
-        answer = pick("Which column is the answer?", likely_answer, "A reward will score the replies without one")
+        default = sample.offered(prompt)
+        answer = pick("Which column is the answer?", default.answer, "A reward will score the replies without one")
         suffix = pick("Add a second column to the prompt?", next(iter(default.prompt[1:]), None), "No other column")
-        choice = ColumnChoice((prompt, suffix) if suffix else (prompt,), answer)
-        return ColumnChoice() if choice == usual else choice
+        return sample.to_write(ColumnChoice((prompt, suffix) if suffix else (prompt,), answer))
 
     def _choose_goal(self, sample: DataSample, proposed: Goal | None, reason: str) -> Goal:
         algorithm, reward = self._given.algorithm, self._given.reward
-        default = proposed or Goal("grpo", "function")
-        if not algorithm and reward not in (None, _NO_REWARD, *ANSWER_REWARDS):
-            default = Goal("grpo")
+        default = default_algorithm(proposed, reward)
         if self._asks and not algorithm:
             self._say(f"\n{reason}")
-            algorithm = self._select("How should the model learn?", view.ALGORITHM_DESCRIPTIONS, default.algorithm)
-        algorithm = algorithm or default.algorithm
+            algorithm = self._select("How should the model learn?", ALGORITHM_DESCRIPTIONS, default)
+        algorithm = algorithm or default
         is_rl = Goal(algorithm).rows == RowFormat.PROMPTS
-        fallback = "function" if is_rl else _NO_REWARD
-        default_reward = default.reward if default.reward in (*ANSWER_REWARDS, "code") else fallback
-        if self._asks and not reward and is_rl:
-            reward = self._select("What earns the reward?", view.REWARD_DESCRIPTIONS, default_reward)
-        elif self._asks and not reward and sample.columns:
-            scores = {_NO_REWARD: "Their loss, with no reward"} | view.REWARD_DESCRIPTIONS
-            reward = self._select("Which reward should score the held-out rows?", scores, default_reward)
-        reward = reward or default_reward
-        if is_rl and (reward == _NO_REWARD or (reward == "function" and not self._asks)):
+        if self._asks and not reward and (is_rl or sample.columns):
+            question = "What earns the reward?" if is_rl else "Which reward should score the held-out rows?"
+            reward = self._select(question, reward_descriptions(algorithm), default_reward(proposed, algorithm))
+        reward = reward or default_reward(proposed, algorithm)
+        if is_rl and (reward == NO_REWARD or (reward == OWN_REWARD and not self._asks)):
             remedy = "Name an answer column with --answer, or a reward with --reward."
             raise InputError(f"{sample.path}: {reason} {algorithm.upper()} needs a reward.", remedy=remedy)
         goal = self._with_arguments(algorithm, reward)
@@ -213,16 +225,14 @@ class Interview:
 
     def _with_arguments(self, algorithm: str, reward: str) -> Goal:
         """Return the goal with this reward, after asking for the reward's arguments."""
-        if reward == _NO_REWARD:
+        if reward == NO_REWARD:
             return Goal(algorithm)
         if not self._asks:
             return Goal(algorithm, reward)
-        if reward == "function":
+        if reward == OWN_REWARD:
             return Goal(algorithm, self._ask("Your function, as file.py:function", None, str, is_path=True))
-        args: dict[str, str | int] = {}
-        for key, question in _REWARD_QUESTIONS.get(reward, {}).items():
-            accept: Callable[[str], str | int] = _parse_count if key == "target" else str
-            args[key] = self._ask(question, None, accept)
+        questions = REWARD_QUESTIONS.get(reward, {})
+        args = {key: self._ask(text, None, partial(parse_reward_argument, key)) for key, text in questions.items()}
         return Goal(algorithm, reward, args)
 
     def _choose_preset(self, builder: RecipeBuilder, budget: DeviceBudget, given: str | None) -> PresetOffer:
@@ -230,12 +240,9 @@ class Interview:
         for name in [given] if given else PRESETS:
             with self._spinner(f"Planning the {name} preset"):
                 offers[name] = builder.offer(name, budget)
-        if not (fitting := [name for name, offer in offers.items() if offer.fitted.plan.fits]):
-            smallest = min(offers.values(), key=lambda offer: offer.fitted.plan.peak_bytes)
-            with self._spinner("Looking for changes that would fit"):
-                plan = make_plan(smallest.fitted.job).plan
-            raise DoesNotFitError(view.describe_no_fit(smallest, plan, is_only_preset=given is not None))
-
+        with self._spinner("Looking for changes that would fit"):
+            require_a_fit(list(offers.values()), "Nothing was written.")
+        fitting = [name for name, offer in offers.items() if offer.fitted.plan.fits]
         default = "balanced" if "balanced" in fitting else fitting[0]
         view.show_presets(self._console, list(offers.values()), default)
         asks = self._asks and len(fitting) > 1
@@ -276,6 +283,13 @@ class Interview:
         self._console.print(Text(printable(text)), soft_wrap=True)
 
 
+def _name_the_option(error: InputError) -> None:
+    """Make the advice for a file that needs a sheet or an encoding name the flag, since there is no recipe yet."""
+    if isinstance(error, ReadOptionError):
+        example = shlex.quote(next(iter(error.choices), "cp1252"))
+        error.remedy = f"Name its {error.option}, as in --{error.option} {example}."
+
+
 def _unquoted(path: str) -> str:
     """Remove the quotes or backslashes with which a terminal writes the path of a file that is dropped on it."""
     if not os.path.lexists(path) and re.search(r"""^['"]|\\[ ()&']""", path):
@@ -292,9 +306,3 @@ def _parse_recipe_path(name: str) -> Path:
         problem = f"{name}: JSON has no comments, so the recipe is YAML."
         raise InputError(problem, remedy=f"Name it {file.with_suffix('.yaml')}.")
     return file
-
-
-def _parse_count(answer: str) -> int:
-    if not (answer.isdecimal() and len(answer) < 8 and int(answer)):
-        raise InputError("Give a whole number, such as 50.")
-    return int(answer)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trimtab.commands.check_report import CheckReport, RowText, check_examples, row_text
+from trimtab.core.errors import InputError
 from trimtab.core.progress import Progress
 from trimtab.core.runtime import Interrupts
 from trimtab.data.index import describe_dropped
@@ -69,6 +70,9 @@ def run_preview(recipe: Recipe) -> DataPreview:
 
     with run_log_for(recipe, logging.NullHandler()):
         files = locate_model(model_location(recipe.model), recipe.revision, to_plan=True, refresh=True)
+        if not files.has_tokenizer:
+            problem = f"{files.name} has no tokenizer, so its rows cannot be shown as tokens."
+            raise InputError(problem, key="model", remedy="Add one with the tokenizer's save_pretrained.")
         _, tokenizer, dataset = tokenize_rows(recipe, files, scan_rows(recipe, scorer_for(recipe)))
         hide = secrets_of(recipe).hide
         first = range(min(_PREVIEW_ROWS, len(dataset.train)))

@@ -6,15 +6,13 @@ from dataclasses import replace
 from trimtab.core.errors import InputError
 from trimtab.core.fast_paths import PATHS
 from trimtab.doctor.checkup import Checkup, check_described_machine, check_this_machine
+from trimtab.doctor.description import LIBRARIES
 from trimtab.doctor.freeing import StopCandidate, StopResult, stop_candidates, stop_processes
 from trimtab.doctor.problems import MachineProblem
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.hardware.process import set_allocator_options
 from trimtab.hardware.versions import version_of
-
-LIBRARIES = ("peft", "bitsandbytes", "triton")
-"""A full checkup also reports the versions of these."""
 
 
 def run_checkup(machine_spec: str | None) -> Checkup:

@@ -1,58 +1,64 @@
 """`trimtab init`: proposes a goal for the user's data, and writes a recipe that fits the machine.
 
 Each preset is planned from the same YAML text that is then written. `init_columns.py` chooses the columns,
-and `cli/init_interview.py` asks the questions.
+and `init_presets.py` sizes the run. `cli/init_interview.py` and the studio's New page ask the questions.
 """
 
 import json
-import logging
 import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, reduce
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trimtab.commands.check import run_preview
 from trimtab.commands.check_report import RowText
-from trimtab.commands.init_columns import ROWS_TO_PROPOSE_FROM, ColumnChoice, DataSample, are_labels, is_short
+from trimtab.commands.init_columns import (
+    DEMO_DATA,
+    ROWS_TO_PROPOSE_FROM,
+    ColumnChoice,
+    DataSample,
+    are_labels,
+    is_short,
+)
+from trimtab.commands.init_presets import MAX_PIXELS, PresetOffer, PresetSizer, max_tokens_with_images
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.data.columns import CHAT_NAMES, columns_named
 from trimtab.data.errors import ColumnError
 from trimtab.data.messages import text_of
 from trimtab.data.parsed_rows import Document, ParsedRow, conversations_of
-from trimtab.job.defaults import fill_defaults
 from trimtab.job.device_budget import DeviceBudget
-from trimtab.job.inputs import scan_rows, scorer_for
-from trimtab.job.job import Job, RowStats
-from trimtab.job.row_stats import BYTES_PER_TOKEN, row_stats_to_plan
+from trimtab.job.inputs import environments_for, scan_rows, scorer_for
 from trimtab.models.files import ModelFiles, locate_model
-from trimtab.planner.presets import PRESETS, FittedPreset, RunSize, fit_preset
+from trimtab.planner.presets import PRESETS, RunSize
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
 from trimtab.recipe.data import DataConfig
 from trimtab.recipe.registry import REWARDS
 from trimtab.recipe.scalars import resolve_path, resolve_path_or_hub_id
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.yaml_io import apply_override, dump_yaml, parse_yaml
-from trimtab.runs.log import run_log_for
-from trimtab.training.resolve import job_to_plan, model_location
+from trimtab.recipe.yaml_io import dump_yaml, parse_yaml
+from trimtab.training.resolve import model_location
 
-DEMO_DATA = "demo:train"
 ANSWER_REWARDS = ("exact", "contains", "json", "math")
 """The built-in rewards that compare a completion with its row's answer."""
-_ANSWERS_TO_MEASURE = 2000
+NO_REWARD, OWN_REWARD = "none", "function"
+"""The choices beside the built-in rewards."""
+REWARD_QUESTIONS = {
+    "regex": {"pattern": "Regular expression"},
+    "length": {"target": "Length in tokens"},
+    "judge": {"base_url": "The endpoint's URL", "model": "The judge's name there", "rubric": "What it should reward"},
+}
+"""What to ask for each argument that a built-in reward needs."""
 _MIN_SHARE_OF_ANSWERS = 0.9
 _MAX_LISTED_LABELS = 30
 _SFT_COLUMNS = (*CHAT_NAMES, "completion", "response", "output")
 _SOLUTION_COLUMNS = ("answer", "solution", "ground_truth")
 _NUMBER = re.compile(r"[-+$]?\.?\d[\d,./]*%?")
 _GROUP_SIZE = 8
-_MAX_PIXELS, _MAX_IMAGE_TOKENS = 896**2, 1032
-"""The lowest `chat.max_pixels` that every model family supports, and the most tokens that an image then takes."""
 
 _HEADER = """\
 # This recipe says what to learn. How to run it is planned again on each machine.
@@ -102,17 +108,6 @@ class Goal:
         return f"{self.algorithm.upper()}{link} the reward {self.reward}{arguments}"
 
 
-@dataclass(frozen=True)
-class PresetOffer:
-    """A preset that has been sized for the machine, with the text of its recipe."""
-
-    name: str
-    fitted: FittedPreset
-    text: str
-    overlong_rows: int
-    """How many rows its limit on tokens drops."""
-
-
 def propose_goal(sample: DataSample, columns: ColumnChoice) -> tuple[Goal | None, str]:
     """Return the goal that the first rows suggest, and a sentence that says why.
 
@@ -121,7 +116,7 @@ def propose_goal(sample: DataSample, columns: ColumnChoice) -> tuple[Goal | None
     errors: dict[RowFormat, InputError] = {}
 
     def try_rows(row_format: RowFormat) -> list[Any]:
-        source = {"path": sample.path, "limit": ROWS_TO_PROPOSE_FROM}
+        source = {"path": sample.path, "limit": ROWS_TO_PROPOSE_FROM, **sample.options}
         roles = columns.roles()
         if row_format != RowFormat.EXAMPLES:  # Under RL it is a reward's parameter, and there is no reward yet.
             roles.pop("answer", None)
@@ -165,6 +160,27 @@ def propose_goal(sample: DataSample, columns: ColumnChoice) -> tuple[Goal | None
     if isinstance(error, ColumnError):  # There is no recipe yet in which to set data.columns.
         error.remedy = "Choose the columns with --prompt and --answer."
     raise error
+
+
+def default_algorithm(proposed: Goal | None, reward: str | None = None) -> str:
+    """Return the algorithm to offer. A reward that does not compare with an answer implies RL."""
+    return proposed.algorithm if proposed and reward in (None, NO_REWARD, *ANSWER_REWARDS) else "grpo"
+
+
+def default_reward(proposed: Goal | None, algorithm: str) -> str:
+    """Return the reward to offer for an algorithm: a built-in name, `NO_REWARD` or `OWN_REWARD`."""
+    if proposed and proposed.reward:
+        return proposed.reward
+    return OWN_REWARD if Goal(algorithm).rows == RowFormat.PROMPTS else NO_REWARD
+
+
+def parse_reward_argument(name: str, answer: str) -> str | int:
+    """Read the answer to one of `REWARD_QUESTIONS`."""
+    if name != "target":
+        return answer
+    if not (answer.isdecimal() and len(answer) < 8 and int(answer)):
+        raise InputError("Give a whole number, such as 50.")
+    return int(answer)
 
 
 def _answer(row: ParsedRow) -> str:
@@ -221,6 +237,7 @@ class RecipeBuilder:
         self._is_rl = goal.rows == RowFormat.PROMPTS
         self._held_out: str | float | None = "demo:eval" if self.data == DEMO_DATA else None
         self._max_images = 0
+        self._read_options = sample.options
         self._system = system
         self.similar_labels: list[list[str]] = []
         """Each group of labels that differ only in letter case or spacing."""
@@ -242,18 +259,24 @@ class RecipeBuilder:
             self.similar_labels = _similar_labels(labels)
             if labels and self._system is None:
                 self._add_label_prompt(labels)
-        self._row_stats_by_limit: dict[int | None, RowStats] = {}
+        self._sizer = PresetSizer(
+            self._recipe, self.files, self._scans, environments_for(self._recipe(self._first_size))
+        )
 
     @property
     def unused_columns(self) -> list[str]:
         """The columns that neither the model nor a reward is given."""
         return [*self.ignored, *self._scans[0].parser.unused_columns]
 
+    @property
+    def system(self) -> str:
+        return self._system or ""
+
     def first_row(self) -> RowText:
         """Return the first row as the model will see it. Without a tokenizer, it is shown without the chat template."""
         if self.files.has_tokenizer:
             tree = self._tree(self._first_size)
-            tree["data"]["train"] = {"path": tree["data"]["train"], "limit": ROWS_TO_PROPOSE_FROM}
+            tree["data"]["train"] = self._source() | {"limit": ROWS_TO_PROPOSE_FROM}
             for key in ("eval", "max_tokens"):
                 tree["data"].pop(key, None)
             for key in ("eval",) if self._is_rl else ("eval", "reward"):
@@ -271,24 +294,20 @@ class RecipeBuilder:
 
     def offer(self, name: str, budget: DeviceBudget) -> PresetOffer:
         """Size the preset with this name for a machine."""
+        return self._sizer.offer(name, budget)
 
-        def job_of_size(size: RunSize) -> Job:
-            recipe = self._recipe(size)
-            return Job(fill_defaults(recipe, self.files, budget), self.files, self._row_stats(recipe), budget)
-
-        wanted = PRESETS[name].full_size(samples=self._is_rl)
-        fitted = fit_preset(PRESETS[name], replace(wanted, tokens=self._token_limit(wanted.tokens)), job_of_size)
-        tree, recipe, stats = self._tree(fitted.size), fitted.job.recipe, fitted.job.row_stats
+    def text(self, offer: PresetOffer) -> str:
+        """Return the recipe's file at the size of an offer."""
+        tree, recipe = self._tree(offer.fitted.size), offer.fitted.job.recipe
         tree["tuning"]["rank"] = recipe.tuning.rank
         tree["optimizer"]["lr"] = recipe.optimizer.lr
-        overlong_rows = max(0, sum(len(scan.index) for scan in self._scans) - stats.train - stats.held_out)
-        return PresetOffer(name, fitted, recipe_text(tree), overlong_rows)
+        return recipe_text(tree)
 
     def write(self, offer: PresetOffer, *, overwrite: bool) -> None:
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)
             with self.file.open("w" if overwrite else "x", encoding="utf-8", newline="\n") as stream:
-                stream.write(offer.text)
+                stream.write(self.text(offer))
         except OSError as error:
             raise InputError(f"{self.file} cannot be written: {error.strerror}.", remedy="Name another file.") from None
 
@@ -316,30 +335,6 @@ class RecipeBuilder:
         except InputError:  # The model has no chat template, or one that takes no system prompt.
             self._system = None
 
-    def _token_limit(self, default: int) -> int:
-        """Return the limit on an RL completion, or else on a row: the preset's, unless the rows need another."""
-        scan = self._scans[0]
-        if scan.has_documents:  # They are split at any limit.
-            return default
-        if not self._is_rl:  # Longer rows are dropped, so nine in ten should be within the limit.
-            sizes = sorted(map(sum, scan.byte_sizes))
-            size = sizes[len(sizes) * 9 // 10] + len((self._system or "").encode())
-            return max(default, _next_power_of_two(size / BYTES_PER_TOKEN))
-        if self.goal.reward in ("exact", "json"):  # The whole completion is the answer.
-            answers = [scan.index[n].roles.get("answer") for n in range(min(len(scan.index), _ANSWERS_TO_MEASURE))]
-            texts = [a if isinstance(a, str) else json.dumps(a, default=str) for a in answers if a is not None]
-            return max(32, _next_power_of_two(max(len(text.encode()) for text in texts) / 2)) if texts else default
-        if isinstance(target := self.goal.args.get("target"), int):
-            return _next_power_of_two(1.5 * target)
-        return default
-
-    def _row_stats(self, recipe: Recipe) -> RowStats:
-        if (limit := recipe.data.max_tokens) not in self._row_stats_by_limit:
-            # Without a tokenizer, the estimate for documents depends on the limit that their scan was made with.
-            scans = scan_rows(recipe, scorer_for(recipe)) if limit and not self.files.has_tokenizer else self._scans
-            self._row_stats_by_limit[limit] = row_stats_to_plan(recipe, self.files, scans)
-        return self._row_stats_by_limit[limit]
-
     def _recipe(self, size: RunSize) -> Recipe:
         return self._parse(self._tree(size))
 
@@ -347,10 +342,10 @@ class RecipeBuilder:
         return Recipe(**parse_yaml(recipe_text(tree), "the new recipe", self._folder))
 
     def _tree(self, size: RunSize) -> dict[str, Any]:
-        chat = {"system": self._system, "max_pixels": self._max_images and _MAX_PIXELS}
+        chat = {"system": self._system, "max_pixels": self._max_images and MAX_PIXELS}
         tree: dict[str, Any] = {
             "model": self._relative(resolve_path_or_hub_id(self.model)),
-            "data": {"train": self._relative(resolve_path_or_hub_id(self.data))},
+            "data": {"train": self._source() if self._read_options else self._source()["path"]},
             "chat": {key: value for key, value in chat.items() if value} or None,
             "reward": self._reward(),
             "algorithm": {"name": self.goal.algorithm, "rows_per_step": size.rows_per_step},
@@ -369,10 +364,13 @@ class RecipeBuilder:
         if self._is_rl:
             tree["algorithm"]["group_size"] = _GROUP_SIZE
         else:
-            tree["data"]["max_tokens"] = size.tokens + self._max_images * _MAX_IMAGE_TOKENS
+            tree["data"]["max_tokens"] = max_tokens_with_images(size, self._max_images)
         if self.data == DEMO_DATA:
             tree["optimizer"]["lr"] = Recipe.load("demo").optimizer.lr
         return {name: section for name, section in tree.items() if section is not None}
+
+    def _source(self) -> dict[str, Any]:
+        return {"path": self._relative(resolve_path_or_hub_id(self.data)), **self._read_options}
 
     def _reward(self) -> Any:
         use = self.goal.reward
@@ -390,28 +388,6 @@ class RecipeBuilder:
         return relative.as_posix() if relative.parts[:1] == ("..",) else f"./{relative.as_posix()}"
 
 
-def preset_overrides(tree: dict[str, Any], name: str, machine: str | None) -> list[str]:
-    """Return the overrides that apply a preset to an existing recipe, sized for a machine. The studio offers these."""
-    recipe = Recipe(**tree)
-    is_rl = recipe.algorithm.uses_rollouts
-
-    def overrides(size: RunSize) -> list[str]:
-        lines = [
-            f"tuning.method={size.method}",
-            f"algorithm.rows_per_step={max(size.rows_per_step, recipe.algorithm.updates_per_step)}",
-            f"{'sampling.max_new_tokens' if is_rl else 'data.max_tokens'}={size.tokens}",
-            f"run.steps={size.steps}",
-        ]
-        return lines if recipe.data.eval is None else [*lines, f"eval.limit={size.eval_rows}"]
-
-    @cache
-    def job_of_size(size: RunSize) -> Job:
-        return job_to_plan(Recipe(**reduce(apply_override, overrides(size), tree)), machine)
-
-    with run_log_for(recipe, logging.NullHandler()):
-        return overrides(fit_preset(PRESETS[name], PRESETS[name].full_size(samples=is_rl), job_of_size).size)
-
-
 def recipe_text(tree: Mapping[str, Any]) -> str:
     """Write a new recipe as YAML, with a comment above each key."""
     comments = _COMMENTS if "sampling" in tree else _COMMENTS | {"reward": _HELD_OUT_REWARD_COMMENT}
@@ -427,7 +403,3 @@ def _similar_labels(labels: list[str]) -> list[list[str]]:
 
 def _model_files(model: str) -> ModelFiles:
     return locate_model(model_location(model), None, to_plan=True)
-
-
-def _next_power_of_two(least: float) -> int:
-    return 1 << (math.ceil(least) - 1).bit_length()

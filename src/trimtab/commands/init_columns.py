@@ -1,8 +1,9 @@
 """For `trimtab init`: reads the first rows of the user's data, and works out which columns to train on."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -16,9 +17,10 @@ from trimtab.data.readers.text import TextFiles
 from trimtab.data.sources import open_tables
 from trimtab.data.unmapped_columns import must_be_checked, value_that_skips
 from trimtab.recipe.algorithm_specs import RowFormat
-from trimtab.recipe.data import DataConfig
+from trimtab.recipe.schema import Recipe
 from trimtab.rewards.code_tests import has_tests
 
+DEMO_DATA = "demo:train"
 ROWS_TO_PROPOSE_FROM = 200
 MAX_PROMPT_COLUMNS = 2
 """A recipe has two roles for them: `prompt` and `prompt_suffix`."""
@@ -51,6 +53,13 @@ class DataSample:
     rows: Sequence[Row]
     columns: Sequence[str]
     """Those that can be chosen. Files of plain text have none."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    """The keys of the source that say how its file is read: `sheet` and `encoding`."""
+
+    @property
+    def has_columns_to_choose(self) -> bool:
+        is_one_format = self.has_own_format() and len(self.columns) == 1
+        return bool(self.columns) and self.path != DEMO_DATA and not is_one_format
 
     def values(self, column: str) -> list[Any]:
         return [row[column] for row in self.rows if not is_blank(row.get(column))]
@@ -118,11 +127,24 @@ class DataSample:
             return ColumnChoice((*task, shown[0]))
         return ColumnChoice() if usual else ColumnChoice(task)
 
-    def likely_prompt(self) -> str | None:
-        """Return the column to offer as the prompt where there is no clear guess."""
-        return next(iter(self._longest_text(None)), None)
+    def offered(self, prompt: str | None = None) -> ColumnChoice:
+        """Return the choice at which the menus start. Given the `prompt` that a user chose, it has the rest."""
+        default = self.guess() or self._usual()
+        likely_prompt = () if self.has_own_format() else self._longest_text(None)
+        if not (prompt := prompt or next(iter(default.prompt or likely_prompt), None)):
+            return ColumnChoice()
+        answer = None if self.has_tests() else default.answer if default else self._likely_answer(prompt)
+        suffix = [name for name in default.prompt[1:] if name != prompt]
+        return ColumnChoice((prompt, *suffix), None if answer == prompt else answer)
 
-    def likely_answer(self, prompt: str) -> str | None:
+    def to_write(self, choice: ColumnChoice) -> ColumnChoice:
+        """Return what a recipe has to say of the choice in the menus, which is nothing if a run would make the same."""
+        return ColumnChoice() if choice == self._usual() else choice
+
+    def _usual(self) -> ColumnChoice:
+        return ColumnChoice() if self.has_own_format() else self.recognized()
+
+    def _likely_answer(self, prompt: str) -> str | None:
         """Return the column to offer as the answer: the likeliest labels, or else the longest other text."""
         labels = [name for name in self._candidates([prompt]) if are_labels(self.values(name))]
 
@@ -177,23 +199,25 @@ class DataSample:
         return [column for column in self.columns if column not in taken and column not in never]
 
 
-def read_sample(path: str, named: Collection[str] = ()) -> DataSample:
+def read_sample(path: str, named: Collection[str] = (), options: Mapping[str, str] | None = None) -> DataSample:
     """Read the first rows. `named` are columns that the user has named, by which a header is told from a title."""
+    read = partial(_read_with_hints, path, options or {})
     if named:
-        return _read_with_hints(path, [name.strip().lower() for name in named])
+        return read([name.strip().lower() for name in named])
     usual = [name for row_format in RowFormat for name in header_hints(row_format, {})]
-    sample = _read_with_hints(path, usual)
+    sample = read(usual)
     # A label such as "Question" or "Problem" makes its row look like the header.
     is_label = any(column in sample.values(column) for column in columns_named(sample.columns, usual))
-    return _read_with_hints(path, ()) if is_label else sample
+    return read(()) if is_label else sample
 
 
-def _read_with_hints(path: str, hints: Collection[str]) -> DataSample:
-    (source,) = DataConfig.model_validate({"train": {"path": path, "limit": ROWS_TO_PROPOSE_FROM}}).train
+def _read_with_hints(path: str, options: Mapping[str, str], hints: Collection[str]) -> DataSample:
+    train = {"path": path, "limit": ROWS_TO_PROPOSE_FROM, **options}
+    (source,) = Recipe(model="any/model", data={"train": train}).data.train  # It explains a bad path or encoding.
     tables = open_tables(source, "data.train", hints, accepts_text=True)
     scanned = (row for table in tables if not isinstance(table, TextFiles) for _, _, row in table.scan())
     rows = [row for row in islice(scanned, ROWS_TO_PROPOSE_FROM) if isinstance(row, dict)]
-    return DataSample(path, rows, list(dict.fromkeys(name for row in rows for name in row if name.strip())))
+    return DataSample(path, rows, list(dict.fromkeys(name for row in rows for name in row if name.strip())), options)
 
 
 def is_short(answer: Any) -> bool:

@@ -55,6 +55,8 @@ class RowStats:
     """For SFT and DPO with a reward, the prompt lengths of the held-out rows that are scored."""
     longest_answer: int = 0
     """The tokens of the longest answer that those rows come with."""
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    """How many rows are left out for each reason. Without a tokenizer, those that are too long are not counted."""
 
 
 @dataclass(frozen=True)

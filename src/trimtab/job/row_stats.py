@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +43,7 @@ def _count_with_cache(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan
     scored = recipe.scores_answers, bool(recipe.reward), recipe.eval.limit
     names = [[source.name for source in sources] for sources in recipe.data.sources.values()]
     mixture = recipe.data.is_mixture, recipe.data.weights, names, own
-    rows = [(scan.index.fingerprint, scan.index.source_ends) for scan in scans]
+    rows = [(scan.index.fingerprint, scan.index.source_ends, scan.index.dropped) for scan in scans]
     return disk_cached([stamps, settings, share, scored, mixture, rows], RowStats, count)
 
 
@@ -66,6 +67,7 @@ def _estimate(recipe: Recipe, files: ModelFiles, scans: Sequence[RowScan]) -> Ro
     rests = [tokens(rest, data.max_tokens, 0 if size else images) for size, rest in sizes]
     completions = [] if recipe.algorithm.uses_rollouts else rests
     stats = RowStats(prompts, train, held_out, completions, can_split=can_split(data, scans), estimated=True)
+    stats = replace(stats, dropped=dict(sum((scan.index.dropped for scan in scans), Counter[str]())))
     if recipe.scores_answers:  # The scan does not tell a row's prompt from its answer, so either may be all of it.
         rows = [prompt + rest for prompt, rest in zip(prompts, rests, strict=True)]
         stats = replace(stats, scored_prompts=rows, longest_answer=max(rests))

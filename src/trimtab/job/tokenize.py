@@ -1,5 +1,6 @@
 """Tokenizes a job's rows, and measures them for the planner."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -58,6 +59,7 @@ def measure_rows(
         if recipe.scores_answers and dataset.held_out:
             scored_prompts, answers = _prompt_and_answer_lengths(dataset.held_out, recipe, tokenizer)
             stats = replace(stats, scored_prompts=scored_prompts, longest_answer=max(answers))
+    stats = replace(stats, dropped=dict(sum(dataset.dropped.values(), Counter[str]())))
     if (vision := tokenizer.vision) is None:
         return stats
     images = dataset.image_stats

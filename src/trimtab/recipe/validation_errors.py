@@ -112,7 +112,7 @@ def _translate(detail: Any, keys: Sequence[str]) -> Sequence[Mistake]:
             error = detail["ctx"]["error"]
             return error.mistakes if isinstance(error, MistakesError) else [Mistake("", f"{error}.")]
         case "extra_forbidden":
-            return [Mistake("", "unknown key.", _suggest_key(key, keys))]
+            return [Mistake("", "unknown key.", _suggest_key(key, keys), removable=True)]
         case "missing":
             return [Mistake("", "missing.", f"Add it, as in `{_EXAMPLES[key]}`." if key in _EXAMPLES else "Add it.")]
         case "literal_error":

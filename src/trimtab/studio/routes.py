@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import FastAPI, HTTPException, Query
-from fastapi.responses import FileResponse
+from fastapi import FastAPI, HTTPException, Query, Request
+from fastapi.responses import FileResponse, RedirectResponse, Response
 from nicegui import app, ui
 
 from trimtab.core.errors import InputError
@@ -13,6 +13,7 @@ from trimtab.studio.pages.chat import show_chat
 from trimtab.studio.pages.compare import show_comparison
 from trimtab.studio.pages.export import show_export
 from trimtab.studio.pages.machine import MachinePage
+from trimtab.studio.pages.new import NewRecipePage
 from trimtab.studio.pages.recipe import RecipePage
 from trimtab.studio.pages.run import show_run
 from trimtab.studio.pages.runs import RunsPage
@@ -46,12 +47,21 @@ def create_app(studio: Studio) -> FastAPI:
 
 def _add_routes(studio: Studio) -> None:
     @ui.page("/")
-    def _runs() -> None:
+    def _runs(request: Request) -> Response | None:
+        is_by_link = "token" in request.query_params
+        if is_by_link and studio.opens_on_new_page and not studio.runs.names():
+            studio.opens_on_new_page = False
+            return RedirectResponse(f"{request.scope['root_path']}/new")
         RunsPage(studio)
+        return None
 
     @ui.page("/machine")
     def _machine() -> None:
         MachinePage(studio)
+
+    @ui.page("/new")
+    def _new() -> None:
+        NewRecipePage(studio)
 
     @ui.page("/recipe")
     def _recipe() -> None:

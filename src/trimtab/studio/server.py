@@ -19,7 +19,7 @@ _DEFAULT_PORT = 8642
 
 
 def serve_studio(recipe: str | None, port: int | None, runs: str) -> None:
-    studio = Studio(RunIndex(runs), RecipeDraft())
+    studio = Studio(RunIndex(runs), RecipeDraft(), opens_on_new_page=recipe is None)
     if recipe not in (None, "demo"):
         studio.draft.open_file(Path(str(recipe)))
     listener = _listen(port)

@@ -3,15 +3,18 @@
 import functools
 import logging
 from base64 import b64encode
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trimtab.commands.init_presets import dropped_row_warnings, preset_overrides
 from trimtab.core.plan import Plan
 from trimtab.core.records import Message
 from trimtab.core.text import format_bytes
+from trimtab.data.errors import ColumnError
 from trimtab.inference.settings import ModelChoice, choose_model
+from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.planner.explain import describe_devices, describe_peak, describe_shortfall, describe_ways_to_fit
 from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
@@ -28,26 +31,42 @@ _OPEN_CHATS = ExitStack()
 """Keeps the models loaded until the process ends."""
 
 
-def check_machine() -> "Checkup":
-    from trimtab.commands.doctor import run_checkup
+def check_machine(machine: str | None = None, full: bool = False) -> "Checkup":
+    from trimtab.commands.doctor import run_checkup, run_full_checkup
 
-    return run_checkup(None)
+    return run_full_checkup() if full else run_checkup(machine)
 
 
-def plan_draft(text: str, folder: Path, machine: str | None) -> tuple[Plan, str]:
-    """Return the plan for a recipe's text, and whether it fits in words. The page draws the suggestions itself."""
+def plan_draft(text: str, folder: Path, machine: str | None) -> tuple[Plan, str, list[str]]:
+    """Return the plan for a recipe's text, whether it fits in words, and warnings of the rows that it drops."""
     recipe = _recipe(text, folder)
-    with run_log_for(recipe, logging.NullHandler()):
-        plan = make_plan(job_to_plan(recipe, machine)).plan
+    with run_log_for(recipe, logging.NullHandler()), _naming_the_column_key():
+        job = job_to_plan(recipe, machine)
+        plan = make_plan(job).plan
     if plan.fits:
-        capacity = format_bytes(plan.capacity_bytes)
-        return plan, f"It fits: {describe_peak(plan)} of {capacity} on {describe_devices(plan)}."
-    return plan, " ".join([describe_shortfall(plan), *describe_ways_to_fit(plan, list_suggestions=False)])
+        verdict = f"It fits: {describe_peak(plan)} of {format_bytes(plan.capacity_bytes)} on {describe_devices(plan)}."
+    else:  # The page draws the suggestions itself.
+        verdict = " ".join([describe_shortfall(plan), *describe_ways_to_fit(plan, list_suggestions=False)])
+    return plan, verdict, dropped_row_warnings(job)
 
 
-def preset_for_draft(text: str, folder: Path, machine: str | None, name: str) -> list[str]:
-    from trimtab.commands.init import preset_overrides
+def check_draft_rows(text: str, folder: Path) -> None:
+    recipe = _recipe(text, folder)
+    with run_log_for(recipe, logging.NullHandler()), _naming_the_column_key():
+        scan_rows(recipe, scorer_for(recipe))
 
+
+@contextmanager
+def _naming_the_column_key() -> Iterator[None]:
+    """Give the error for a missing column the key that names it, so that the form can show it there."""
+    try:
+        yield
+    except ColumnError as error:
+        error.key = error.key or f"{error.columns_key}.{error.role}"
+        raise
+
+
+def preset_for_draft(text: str, folder: Path, machine: str | None, name: str) -> tuple[list[str], list[str]]:
     return preset_overrides(parse_yaml(text, "recipe", folder), name, machine)
 
 

@@ -10,6 +10,7 @@ from trimtab.core.errors import DevicesMissingError, InputError
 from trimtab.core.fast_paths import PathFault
 from trimtab.core.text import plural
 from trimtab.doctor.preflight import check_gpus
+from trimtab.envs.factory import EnvFactory
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine import Machine
 from trimtab.hardware.machine_spec import load_machine
@@ -25,7 +26,7 @@ from trimtab.job.inputs import (
     scorer_for,
     with_algorithm_functions,
 )
-from trimtab.job.job import MODEL_KEYS, Job, RunnableJob
+from trimtab.job.job import MODEL_KEYS, Job, RowStats, RunnableJob
 from trimtab.job.pinned_layout import smallest_pinned_dims
 from trimtab.job.row_stats import row_stats_to_plan
 from trimtab.models.files import ModelFiles, locate_model
@@ -132,12 +133,18 @@ def job_to_plan(recipe: Recipe, machine: Machine | str | None) -> Job:
     environments = environments_for(recipe)
     scans = scan_rows(recipe, scorer_for(recipe), environments)
     files = locate_model(model_location(recipe.model), recipe.revision, to_plan=True)
-    row_stats = row_stats_to_plan(recipe, files, scans)
+    job = job_from_row_stats(recipe, files, row_stats_to_plan(recipe, files, scans), budget, environments)
+    return with_known_faults(job, here) if here else job
+
+
+def job_from_row_stats(
+    recipe: Recipe, files: ModelFiles, row_stats: RowStats, budget: DeviceBudget, environments: EnvFactory
+) -> Job:
+    """Resolve a job that is only planned, once its rows have been scanned and measured."""
     other_models = locate_other_models(recipe.algorithm, {}, to_plan=True)
     recipe = fill_defaults(recipe, files, budget, other_models.values())
     recipe = with_answer_sampling(recipe, row_stats.longest_answer)
-    job = Job(recipe, files, row_stats, budget, other_models, episode_limits(recipe, environments))
-    return with_known_faults(job, here) if here else job
+    return Job(recipe, files, row_stats, budget, other_models, episode_limits(recipe, environments))
 
 
 def budget_on(machine: Machine | str | None, resources: ResourcesConfig) -> DeviceBudget:

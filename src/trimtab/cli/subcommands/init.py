@@ -14,6 +14,8 @@ def init_command(
     *,
     model: str | None = None,
     data: str | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
     prompt: Annotated[tuple[str, ...], Parameter(negative="", json_list=False, show_default=False)] = (),
     answer: str | None = None,
     algorithm: Literal["sft", "grpo", "dpo"] | None = None,
@@ -35,6 +37,10 @@ def init_command(
         The model to train: a Hugging Face hub id, a model folder or an adapter folder.
     data
         The training data: a file of rows, a folder of text or source files, or a hub dataset id.
+    sheet
+        The worksheet to read, if an .xlsx file has several with rows.
+    encoding
+        The file's encoding, such as cp1252, if it is not UTF-8 or UTF-16.
     prompt
         The column with the prompt. Give the option twice to join two columns.
     answer
@@ -59,6 +65,8 @@ def init_command(
         file=file,
         model=model,
         data=data,
+        sheet=sheet,
+        encoding=encoding,
         prompt=prompt,
         answer=answer,
         algorithm=algorithm,

@@ -11,7 +11,7 @@ def studio_command(recipe: str | None = None, /, *, port: int | None = None, run
     Parameters
     ----------
     recipe
-        A recipe file to edit. By default the editor starts from the demo.
+        A recipe file to edit. Without one, you start from your own data or from the demo.
     port
         The port to listen on, at 127.0.0.1. The default is 8642, or any free port if that is taken.
     runs

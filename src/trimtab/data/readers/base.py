@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import InputError
+from trimtab.data.errors import ReadOptionError
 from trimtab.data.readers.contents import FileContents, Spool, detect_encoding
 
 MAX_ROW_BYTES = 64 * 2**20
@@ -133,7 +134,8 @@ class TextTable(Table):
                 f"Save the file as UTF-8, or name its encoding, as in {{path: {self.path.name}, encoding: cp1252}} "
                 "for Windows in Western Europe and the Americas."
             )
-            raise self.error(line + raw.count("\n", 0, error.start), "not UTF-8.", remedy) from None
+            where = self.where(line + raw.count("\n", 0, error.start))
+            raise ReadOptionError(f"{where}: not UTF-8.", remedy=remedy, option="encoding") from None
 
     def lines(self, offset: int = 0, line: int = 1) -> Iterator[tuple[int, int, str]]:
         """Yield the offset, the number and the text of each line."""

@@ -16,6 +16,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from trimtab.core.errors import InputError, TrimtabError, did_you_mean, first_line
+from trimtab.data.errors import ReadOptionError
 from trimtab.data.readers.base import MAX_ROW_BYTES, CopiedTable, Malformed, ReadOptions, ScannedRow
 from trimtab.data.readers.contents import MAX_EXPANSION, FileContents, expansion_error
 from trimtab.data.readers.csv import PREVIEW_RECORDS, Record, column_names, find_header
@@ -37,8 +38,7 @@ class ExcelFile(CopiedTable):
 
     def scan(self) -> Iterator[ScannedRow]:
         with self._explain_errors():
-            self._check_unpacked_size()
-            book = openpyxl.load_workbook(self._contents.open(), read_only=True, data_only=True, keep_links=False)
+            book = self._open_book()
             self._title, header = self._find_sheet(book)
             names = column_names(header, self)
             records = self._rows_below(book[self._title], header)
@@ -61,6 +61,14 @@ class ExcelFile(CopiedTable):
 
     def where(self, number: int) -> str:
         return f"{self._path} sheet {self._title} row {number}"
+
+    def sheet_names(self) -> list[str]:
+        with self._explain_errors():
+            return [sheet.title for sheet in self._open_book().worksheets if sheet.sheet_state == "visible"]
+
+    def _open_book(self) -> Any:
+        self._check_unpacked_size()
+        return openpyxl.load_workbook(self._contents.open(), read_only=True, data_only=True, keep_links=False)
 
     def _check_unpacked_size(self) -> None:
         """openpyxl holds all of a workbook's text in memory. zipfile unpacks no part beyond its declared size."""
@@ -88,7 +96,8 @@ class ExcelFile(CopiedTable):
         title = candidates[0]
         if len(candidates) > 1:
             problem = f"{self._path}: the rows could be on any of the sheets {', '.join(candidates)}."
-            raise InputError(problem, remedy=f"Name one, as in {{path: {self._path.name}, sheet: {title}}}.")
+            remedy = f"Name one, as in {{path: {self._path.name}, sheet: {title}}}."
+            raise ReadOptionError(problem, remedy=remedy, option="sheet", choices=candidates)
         if len(titles) > 1 or headers[title].line > 1:
             log.info("%s: reading the sheet %s, below its header in row %d.", self._path, title, headers[title].line)
         return title, headers[title]

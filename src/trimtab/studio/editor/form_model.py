@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from trimtab.recipe.algorithm_specs import RowFormat
+from trimtab.recipe.algorithm_specs import ADVANTAGES, LOSSES, RowFormat
 from trimtab.recipe.env import URL_SCHEMES
-from trimtab.recipe.fields import as_list, choices_of, is_within, schema_keys, section_of, type_parts
-from trimtab.recipe.registry import REWARDS, TRACKERS
+from trimtab.recipe.fields import Mark, as_list, choices_of, is_within, schema_keys, section_of, type_parts
+from trimtab.recipe.registry import BUILTIN_TOOLS, REWARDS, TRACKERS
 from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.schema import Recipe, recipe_mistakes
 from trimtab.recipe.stored import to_tree
@@ -25,7 +25,15 @@ ESSENTIAL_KEYS = (
     *("sampling.max_new_tokens", "sampling.temperature"),
 )
 """The keys at the top of the form."""
-AUTOCOMPLETE: Mapping[str, Iterable[str]] = {"reward.use": REWARDS, "run.trackers": TRACKERS}
+AUTOCOMPLETE: Mapping[str, Iterable[str]] = {
+    **dict.fromkeys(("reward", "reward.use", "data.train.reward.use", "data.eval.reward.use"), REWARDS),
+    "algorithm.loss": LOSSES,
+    "algorithm.advantage": ADVANTAGES,
+    "env.tools.use": BUILTIN_TOOLS,
+    "run.trackers": TRACKERS,
+}
+"""The built-in names that each of these keys takes."""
+_SHORT_SECTIONS = (("env", "agent"), ("env", "hud"))
 _BOUND_SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
@@ -57,6 +65,11 @@ class FormKey:
         return str in type_parts(self.field) and not self.is_container
 
     @property
+    def is_prose(self) -> bool:
+        """Whether it may have several lines, and spaces that matter at its ends."""
+        return self.name in ("chat.system", "chat.template")
+
+    @property
     def choices(self) -> list[str]:
         """The values to pick from, if the key takes one of a fixed set."""
         if self.is_container:
@@ -78,7 +91,9 @@ class FormKey:
         """Read what the user typed in the key's field, as an override on the command line would be read."""
         if not text.strip():
             return None
-        return text if self.is_text else parse_override_value(text.strip())
+        if self.is_prose:
+            return text
+        return text.strip() if self.is_text else parse_override_value(text.strip())
 
 
 def field_text(value: Any) -> str:
@@ -102,8 +117,8 @@ def value_at(node: Any, path: KeyPath) -> Any:
         if isinstance(part, int):
             entries = [] if node is None else as_list(node)
             node = entries[part] if part < len(entries) else None
-            node = _expand_shorthand(node, path[:depth]) if depth + 1 < len(path) else node
         else:
+            node = _expand_shorthand(node, path[:depth])
             node = node.get(part) if isinstance(node, Mapping) else getattr(node, "__dict__", {}).get(part)
     return node
 
@@ -114,11 +129,12 @@ def with_value(node: Any, path: KeyPath, value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(part := path[depth], int):
         entries = [] if node is None else as_list(node)
-        old = _expand_shorthand(entries[part], path[:depth]) if part < len(entries) else None
+        old = entries[part] if part < len(entries) else None
         new = with_value(old, path, value, depth + 1)
         entries[part : part + 1] = [] if new is None else [new]
         return entries[0] if len(entries) == 1 and not isinstance(node, list) else entries or None
-    changed = {**_as_mapping(node), part: with_value(value_at(node, (part,)), path, value, depth + 1)}
+    mapping = _as_mapping(_expand_shorthand(node, path[:depth]))
+    changed = {**mapping, part: with_value(mapping.get(part), path, value, depth + 1)}
     if changed[part] is None:
         del changed[part]
     # An optional section stays when its last key is removed, because an empty one turns it on with its defaults.
@@ -138,6 +154,42 @@ def validate_tree(tree: Mapping[str, Any]) -> tuple[Recipe | None, list[Mistake]
         return None, recipe_mistakes(error, tree)
 
 
+def find_all_mistakes(tree: dict[str, Any]) -> tuple[list[Mistake], dict[str, Any] | None]:
+    """Return a tree's mistakes, and a valid tree without the keys at fault, if leaving them out gives one.
+
+    Keys are checked against each other only once each is valid by itself. So this leaves out the wrong keys on which
+    no others depend, and validates again.
+    """
+    found: dict[KeyPath, list[Mistake]] = {}
+    while mistakes := validate_tree(tree)[1]:
+        new = [mistake for mistake in mistakes if mistake.path not in found]
+        inapplicable = hidden_keys(validate_leniently(Recipe, tree), gpus=2)
+        for mistake in new:
+            is_set = value_at(tree, mistake.path) is not None
+            is_unused = is_set and (schema_key(mistake.path) in inapplicable or mistake.remedy == "Remove it.")
+            found.setdefault(mistake.path, []).append(replace(mistake, removable=mistake.removable or is_unused))
+        if not (paths := [m.path for m in new if found[m.path][-1].removable or _is_number(m.path)]):
+            break
+        for path in paths:
+            tree = with_value(tree, path, None)
+    return [mistake for group in found.values() for mistake in group], None if mistakes else tree
+
+
+def _is_number(path: KeyPath) -> bool:
+    field = dict(schema_keys(Recipe)).get(schema_key(path))
+    return field is not None and not section_of(field) and any(part in (int, float) for part in type_parts(field))
+
+
+def default_text(key: FormKey, recipe: Recipe) -> str:
+    """Return the value that a key would have in this recipe if it were left out, or "" if that is not one value."""
+    if recipe.scores_answers and key.name in ("sampling.temperature", "sampling.max_new_tokens"):
+        return "0" if key.name == "sampling.temperature" else ""
+    value = None if key.field.is_required() or key.section else key.field.default
+    if key.path[:-1] == ("algorithm",) and not key.section:
+        value = recipe.algorithm.spec.defaults.get(str(key.path[-1]), value)
+    return "" if value in (None, (), {}) else field_text(value)
+
+
 def validate_leniently(section: type[BaseModel], given: Any) -> Any:
     """Build enough of an invalid section to tell which keys apply, and what their defaults are."""
     with suppress(ValidationError):
@@ -147,7 +199,7 @@ def validate_leniently(section: type[BaseModel], given: Any) -> Any:
         value = _as_mapping(given).get(key.name)
         if key.section and not key.is_section_list and (value is not None or key.field.is_required()):
             values[key.name] = validate_leniently(key.section, value)
-        elif value is not None and (key.is_section_list or value in key.choices):
+        elif value is not None and (key.is_section_list or value in key.choices or _names_function(key, value)):
             values[key.name] = infer_types(value)
     with suppress(ValidationError):  # Validation fills in the defaults of the algorithm that is named.
         return section.model_validate(values)
@@ -179,6 +231,7 @@ def without_defaults(tree: dict[str, Any]) -> dict[str, Any]:
 def hidden_keys(recipe: Recipe, *, gpus: int) -> set[str]:
     """Return the keys and sections that have no effect in this recipe, on a machine with this many GPUs."""
     algorithm, resources, megatron = recipe.algorithm, recipe.resources, recipe.export.megatron
+    env = recipe.env
     granularity = megatron.recompute_granularity if megatron else None
     is_cluster = gpus > 1 or (resources.workers or 1) > 1 or resources.ray_address is not None
     applies = {
@@ -194,6 +247,10 @@ def hidden_keys(recipe: Recipe, *, gpus: int) -> set[str]:
         "data.train_on": algorithm.spec.rows == RowFormat.EXAMPLES,
         "data.max_prompt_tokens": algorithm.spec.rows != RowFormat.EXAMPLES,
         "data.max_tokens": not algorithm.uses_rollouts,
+        "data.eval.weight": False,
+        "env.args": bool(env and env.use),
+        "env.use env.tools env.hud env.tool_choice": not (env and env.agent),
+        "env.agent.args env.agent.env env.agent.cwd": not (env and env.agent and env.agent.use),
         "algorithm.kl_estimator": algorithm.has_kl_term,
         "algorithm.loss_args": "loss" in algorithm.function_keys,
         "algorithm.advantage_args": "advantage" in algorithm.function_keys,
@@ -205,11 +262,17 @@ def hidden_keys(recipe: Recipe, *, gpus: int) -> set[str]:
     return {key for key, _ in schema_keys(Recipe) if is_within(key, hidden)}
 
 
-def _expand_shorthand(entry: Any, list_path: KeyPath) -> Any:
-    if entry is None or isinstance(entry, Mapping | BaseModel):
-        return entry
-    names = [key.path[-1] for key in key_named(schema_key(list_path)).children()]
-    return {"url" if "url" in names and str(entry).startswith(URL_SCHEMES) else names[0]: entry}
+def _names_function(key: FormKey, value: Any) -> bool:
+    return isinstance(value, str) and Mark.CODE in type_parts(key.field)
+
+
+def _expand_shorthand(node: Any, path: KeyPath) -> Any:
+    """Return the mapping that a single value stands for, in a list of sections or in a section that takes one."""
+    if not (isinstance(node, str) and path and (isinstance(path[-1], int) or path in _SHORT_SECTIONS)):
+        return node
+    names = [key.path[-1] for key in key_named(schema_key(path)).children()]
+    is_url = isinstance(path[-1], int) and "url" in names and node.startswith(URL_SCHEMES)
+    return {"url" if is_url else names[0]: node} if names else node
 
 
 def _as_mapping(node: Any) -> Mapping[str, Any]:

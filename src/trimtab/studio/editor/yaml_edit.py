@@ -18,6 +18,7 @@ from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.yaml_io import parse_yaml
 
 _PLAIN = re.compile(r"(?!(null|Null|NULL|[-+]?\.(?i:nan|inf))$)(-?[\w./+]|~/)([\w./+@=-]| (?=\w)|:(?=[\w/]))*")
+_JSON_LITERAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _MAX_EDITS = 1000
 
 
@@ -51,9 +52,11 @@ def edit_yaml(text: str, tree: Mapping[str, Any]) -> str:
             old = parse_yaml(text, "recipe", Path())
         except InputError:
             break
-        if _without_nulls(old or {}) == _without_nulls(tree):
+        if (old or {}) == tree:
             return text
-        text = _Editor(text).edit_toward(old, tree)
+        if (edited := _Editor(text).edit_toward(old, tree)) == text:
+            break
+        text = edited
     raise InputError("The recipe's aliases or layout prevent this change in the form.", remedy="Make it in the YAML.")
 
 
@@ -70,10 +73,17 @@ def inline_yaml(value: Any) -> str:
     return '"' + "".join(json.dumps(letter, ensure_ascii=not letter.isprintable())[1:-1] for letter in value) + '"'
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def as_json_text(tree: Any, indent: str = "") -> str:
+    """Return a tree as JSON. Numbers keep their spelling, since the schema may read `1.10` as a folder's name."""
+    inner = f"{indent}  "
+    if isinstance(tree, Mapping) and tree:
+        lines = [f"{inner}{json.dumps(key, ensure_ascii=False)}: {as_json_text(v, inner)}" for key, v in tree.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(tree, list):
+        return f"[{', '.join(as_json_text(item, indent) for item in tree)}]"
+    if isinstance(tree, str) and not getattr(tree, "quoted", True) and _JSON_LITERAL.fullmatch(tree):
+        return str(tree)
+    return json.dumps(infer_types(tree), ensure_ascii=False)
 
 
 def _block_lines(head: str, value: Any) -> list[str]:
@@ -136,31 +146,35 @@ class _Editor:
         """Fix the first difference between two mappings, or between two lists."""
         if isinstance(old, list):
             pairs = enumerate(zip(old, new, strict=False))
-            index = next((n for n, (a, b) in pairs if _without_nulls(a) != _without_nulls(b)), min(len(old), len(new)))
+            index = next((n for n, (a, b) in pairs if a != b), min(len(old), len(new)))
             if index == len(old):
                 return self._append(span, None, new[index])
             if len(new) < len(old):
                 return self._remove(span, index)
             return self._change(span, span.entries[index], old[index], new[index])
         indexes = {getattr(entry.key and entry.key.event, "value", None): n for n, entry in enumerate(span.entries)}
-        differing = [key for key in {**new, **old} if _without_nulls(old.get(key)) != _without_nulls(new.get(key))]
-        key = min(differing, key=lambda key: new.get(key) is None)  # Removals come last: a block cannot be empty.
+        differing = [key for key in {**new, **old} if key not in old or key not in new or old[key] != new[key]]
+        key = min(differing, key=lambda key: key not in new)  # Removals come last: a block cannot be empty.
+        if key not in new:  # One that has no entry comes from a merge key, and cannot be removed here.
+            return self._remove(span, indexes[key]) if key in indexes else self._text
         if key not in indexes:
-            return self._append(span, key, new.get(key))
-        if new.get(key) is None:
-            return self._remove(span, indexes[key])
+            return self._append(span, key, new[key])
         return self._change(span, span.entries[indexes[key]], old[key], new[key])
 
     def _change(self, parent: _Span, entry: _Entry, old: Any, new: Any) -> str:
         span, is_nested = entry.value, isinstance(new, Mapping | list)
-        if span.entries and is_nested and _without_nulls(new) and isinstance(old, list) == isinstance(new, list):
+        if span.entries and is_nested and new and isinstance(old, list) == isinstance(new, list):
             return self._edit_within(span, old, new)
         anchor = "" if isinstance(span.event, events.AliasEvent) or not span.event.anchor else f"&{span.event.anchor} "
         if parent.is_flow or span.is_flow or not (is_nested or span.entries):
             space = " " if span.start == span.end else ""  # An empty value starts right after its colon.
             return self._splice(span.start, span.end, space + anchor + self._inline(new))
         head = f"{self._text[entry.key.start : entry.key.end]}:" if entry.key else "-"
-        return self._splice(entry.start, span.end, self._newline(entry.start).join(_block_lines(head, new)))
+        lines, newline = _block_lines(head, new), self._newline(entry.start)
+        if (end := self._line_end(entry.start)) < span.end:
+            return self._splice(entry.start, span.end, newline.join(lines))
+        lines[0] += self._text[span.end : end]  # The comment beside a value stays on the entry's first line.
+        return self._text[: entry.start] + newline.join(lines) + self._text[end:]
 
     def _append(self, span: _Span, key: str | None, value: Any) -> str:
         last = span.entries[-1] if span.entries else _Entry(span.start, None, _Span(None, 0, span.end - 1))
@@ -175,7 +189,13 @@ class _Editor:
     def _remove(self, span: _Span, index: int) -> str:
         entry, later = span.entries[index], span.entries[index + 1 :]
         if not span.is_flow and self._begins_line(entry.start):
-            return self._splice(self._line_start(entry.start), self._line_end(entry.value.end) + 1, "")
+            start, end = self._line_start(entry.start), self._line_end(entry.value.end)
+            if not (self._follows_comment(start) or any(self._comments(start, end))):
+                return self._text[:start] + self._text[end + 1 :]
+            # It is commented out instead, or else its comment would come to head the next key.
+            indent = self._text[start : entry.start]
+            lines = [f"{indent}# {line.removeprefix(indent)}".rstrip() for line in self._text[start:end].split("\n")]
+            return self._text[:start] + "\n".join(lines) + self._text[end:]
         if later:
             return self._splice(entry.start, later[0].start, "")
         return self._splice(span.entries[index - 1].value.end if index else entry.start, entry.value.end, "")
@@ -191,6 +211,11 @@ class _Editor:
         for first, last in [*(pair for pair in self._scalars if start <= pair[0] < end), (end, end)]:
             yield from re.findall("#.*", self._text[start:first])
             start = last
+
+    def _follows_comment(self, line_start: int) -> bool:
+        above = self._line_start(max(0, line_start - 1))
+        is_in_scalar = any(first <= above < last for first, last in self._scalars)
+        return self._text[above:line_start].lstrip().startswith("#") and not is_in_scalar
 
     def _inline(self, value: Any) -> str:
         return json.dumps(infer_types(value), ensure_ascii=False) if self._is_json else inline_yaml(value)

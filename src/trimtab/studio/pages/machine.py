@@ -1,23 +1,35 @@
 """The Machine page: the result of `trimtab doctor`, and live readings of the devices."""
 
 import asyncio
+import json
 from collections import defaultdict, deque
+from collections.abc import Sequence
+from functools import partial
 
 import psutil
 from nicegui import ui
 
-from trimtab.core.errors import TrimtabError
-from trimtab.core.text import format_bytes, plural
+from trimtab.core.errors import InputError, TrimtabError
+from trimtab.core.text import format_bytes
 from trimtab.doctor.checkup import Checkup
+from trimtab.doctor.description import (
+    checkup_rows,
+    describe_path_result,
+    describe_stop_candidate,
+    describe_verdict,
+    other_notes,
+)
+from trimtab.doctor.freeing import StopCandidate
 from trimtab.doctor.problems import describe_gpu_process
 from trimtab.hardware.detection import detect
-from trimtab.hardware.machine import Device, Machine
+from trimtab.hardware.machine import Device
 from trimtab.studio.state import Studio
 from trimtab.studio.views.elements import (
     Region,
     box,
     button,
     card,
+    confirm,
     format_memory,
     key_values,
     notice,
@@ -27,60 +39,115 @@ from trimtab.studio.views.elements import (
     text,
 )
 from trimtab.studio.views.frame import frame
+from trimtab.studio.views.plan_panel import machine_dropdown
 from trimtab.studio.worker import TaskWorker
 
 _POLL_SECONDS = 2
 _HISTORY_LENGTH = 60
-_VERSION_LABELS = {"python": "Python", "cuda": "CUDA", "cudnn": "cuDNN", "rocm": "ROCm", "driver_cuda": "Newest CUDA"}
+_PATH_TONES = {"passed": "good", "failed": "error"}
 
 
 class MachinePage:
-    """Tests the hardware on the first visit, and then polls its readings."""
+    """Tests the hardware on the first visit, and then polls its readings. It can also describe another machine."""
 
     def __init__(self, studio: Studio) -> None:
         self._studio = studio
+        self._other: str | None = None  # The machine that is described in place of this one.
+        self._checkup: Checkup | None = None
         self._history: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_HISTORY_LENGTH))
         with frame("Machine") as heading:
             with heading:
                 box("grow")
-                self._test_button = button("Test again", self._test, "health_and_safety")
+                picker = machine_dropdown(None, self._choose).classes("picker")
+                with box("line"):
+                    self._controls = [
+                        picker,
+                        button("Test again", self._test, "health_and_safety"),
+                        button("Full test", partial(self._test, full=True), "fact_check"),
+                    ]
+                    self._download = button("JSON", self._download_json, "download")
             self._health = box("stack")
             self._readings = box("stack loose")
-            self._details = Region(_draw_details, "halves")
+            self._details = Region(_draw_details, "stack loose")
         ui.timer(_POLL_SECONDS, self._read)
         if studio.checkup:
-            self._draw_health(studio.checkup)
+            self._show(studio.checkup)
         else:
             ui.timer(0, self._test, once=True)
 
-    async def _test(self) -> None:
-        self._test_button.disable()
+    async def _choose(self, machine: str | None) -> None:
+        self._other = machine
+        self._history.clear()
+        self._readings.clear()
+        await self._test()
+        await self._read()
+
+    async def _test(self, *, full: bool = False) -> None:
+        for control in [*self._controls, self._download]:
+            control.disable()
         with self._health.clear(), box("notice"):
-            spinner("Testing the hardware")
+            spinner("Testing each accelerated path against stock transformers" if full else "Testing the hardware")
         worker = TaskWorker()
         try:
-            self._studio.checkup = checkup = await worker.call("check_machine")
-            self._draw_health(checkup)
+            checkup = await worker.call("check_machine", self._other, full)
+            if not self._other:
+                self._studio.checkup = checkup
+            self._show(checkup)
         except TrimtabError as error:
+            self._checkup = None
+            self._details.show(None)
             with self._health.clear():
-                notice(str(error))
+                notice(error.problem + (f" {error.remedy}" if error.remedy else ""))
         finally:
             worker.kill()
-        self._test_button.enable()
+        for control in self._controls:
+            control.set_enabled(control is self._controls[0] or not self._other)
 
-    def _draw_health(self, checkup: Checkup) -> None:
-        passed = sum(not probe.fault for probe in checkup.probes.values())
+    def _show(self, checkup: Checkup) -> None:
+        self._checkup = checkup
+        self._download.enable()
+        self._details.show(checkup)
         with self._health.clear():
-            if checkup.healthy:
-                notice(f"Healthy: ready to train on {plural(passed, 'GPU') if passed else 'the CPU'}.", "good")
+            notice(describe_verdict(checkup), {None: "info", True: "good", False: "error"}[checkup.healthy])
             for problem in checkup.problems:
                 with notice(f"{problem.text}\n{problem.remedy}", "error" if problem.fatal else "warning"):
                     text(problem.command, "code").set_visibility(bool(problem.command))
+
+    def _download_json(self) -> None:
+        if self._checkup:
+            ui.download.content(json.dumps(self._checkup.as_json(), indent=2) + "\n", "machine.json")
+
+    async def _free(self, index: int) -> None:
+        """Ask, and then stop the processes that were listed. One that has come since is left alone."""
+        from trimtab.commands.doctor import free_device
+
+        listed: list[StopCandidate] = []
+
+        def only_list(candidates: Sequence[StopCandidate]) -> bool:
+            listed.extend(candidates)
+            return False
+
+        with self._health:  # The button is redrawn with each reading.
+            await asyncio.to_thread(free_device, index, only_list)
+            lines = list(map(describe_stop_candidate, listed))
+            if not (own := {candidate.process for candidate in listed if candidate.process}):
+                raise InputError("\n".join([f"None of the processes on GPU {index} can be stopped from here.", *lines]))
+            if not await confirm(f"Stop your processes on GPU {index}?", "Unsaved work is lost.", "Stop", lines):
+                return
+            results = await asyncio.to_thread(free_device, index, lambda now: {c.process for c in now} - {None} <= own)
+            if not results:
+                raise InputError(f"The processes on GPU {index} have changed, so nothing was stopped.")
+            for result in results:
+                notice(f"{describe_gpu_process(result.holder)}: {result.text}.", "good" if result.gone else "error")
 
     async def _read(self) -> None:
         machine = await asyncio.to_thread(detect)
         host = machine.host
         with self._readings.clear():
+            if self._other:
+                for device in self._checkup.machine.devices if self._checkup else ():
+                    self._draw_device(device)
+                return
             for device in machine.devices:
                 self._draw_device(device)
             with card("Host", host.processor or ""), box("figures plain"):
@@ -88,20 +155,23 @@ class MachinePage:
                 if host.memory_bytes and host.free_bytes is not None:
                     self._draw_memory("host", host.memory_bytes - host.free_bytes, host.memory_bytes)
                 stat("Free disk", format_memory(host.free_disk_bytes), "in the working folder")
-        self._details.show(_system(machine), dict(machine.versions), machine.notes)
 
     def _draw_device(self, device: Device) -> None:
-        capability = device.compute_capability
-        if capability and device.backend == "cuda":
-            capability = f"compute {capability}"
-        features = [capability, *(device.precisions or ()), device.shared_memory and "shared memory"]
-        note = ", ".join(map(str, filter(None, features)))
+        seen_as = device.position not in (None, device.index) and f"{device.torch_type}:{device.position} in torch"
+        numa = device.numa_node is not None and f"NUMA node {device.numa_node}"
+        note = ", ".join(filter(None, [seen_as, numa]))
         name = device.uuid or str(device.index)
+        is_held = any(part.holders for part in (device, *(device.mig_instances or ())))
         limit = device.power_limit_watts
         with card(f"GPU {device.index}: {device.name or 'unnamed'}", note) as (_, head):
-            if health := self._studio.checkup and self._studio.checkup.health_of(device):
-                with head:
+            with head:
+                if health := self._checkup and self._checkup.health_of(device):
                     pill(health)
+                if is_held and not self._other:
+                    button(f"Free GPU {device.index}", partial(self._free, device.index), kind="small danger")
+            if self._other:
+                stat("Memory", format_memory(device.memory_bytes))
+                return
             with box("figures plain"):
                 self._draw_memory(name, device.used_bytes, device.memory_bytes)
                 self._draw_gauge(name, "Load", device.load_percent, 100, "{:.0f}%")
@@ -127,22 +197,20 @@ class MachinePage:
                         box().style(f"height: {fraction:.0%}")
 
 
-def _system(machine: Machine) -> dict[str, object]:
-    host = machine.host
-    return {
-        "System": host.system,
-        "Cores": host.physical_cores and f"{host.physical_cores} ({host.logical_cores} logical, {host.threads} usable)",
-        "Instructions": ", ".join(host.instructions),
-        "GPUs": len(machine.devices) or "none",
-        "Hidden GPUs": len(machine.hidden_devices),
-        **machine.masks,
-    }
-
-
-def _draw_details(system: dict[str, object], versions: dict[str, str | None], notes: tuple[str, ...]) -> None:
-    with card("System"):
-        key_values(system)
-        for note in notes:
+def _draw_details(checkup: Checkup | None) -> None:
+    if not checkup:
+        return
+    if checkup.paths:
+        with card("Accelerated paths", "each against stock transformers, on random weights"), box("path-results"):
+            for result in checkup.paths:
+                text(f"{result.device}: {result.path}", "mono")
+                with box():
+                    text(result.status, f"pill {_PATH_TONES.get(result.status, '')}")
+                text(describe_path_result(result), "muted")
+    with card("System", "" if checkup.healthy is None else "at the time of the test"):
+        with box("facts"):
+            for label, fact in checkup_rows(checkup):
+                text(label, "muted")
+                text(fact)
+        for note in other_notes(checkup):
             text(note, "muted")
-    with card("Software"):
-        key_values({_VERSION_LABELS.get(name, name): version for name, version in versions.items()})

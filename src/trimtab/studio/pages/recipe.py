@@ -1,18 +1,17 @@
 """The Recipe page: a form, a YAML editor and the plan, which are kept in sync."""
 
 import asyncio
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 from nicegui import ui
 
-from trimtab.core.errors import InputError
+from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.text import printable
 from trimtab.hardware.detection import detect
 from trimtab.hardware.machine_spec import load_machine
 from trimtab.studio.state import Studio
-from trimtab.studio.views.dialogs import ask_to_start, confirm_discard, confirm_runnable, open_preview
+from trimtab.studio.views.dialogs import ask_to_start, confirm_discard, confirm_runnable
 from trimtab.studio.views.elements import (
     Region,
     box,
@@ -22,15 +21,17 @@ from trimtab.studio.views.elements import (
     dialog,
     file_picker,
     labeled,
+    link,
+    notice,
     notify_errors,
     text,
     text_input,
 )
 from trimtab.studio.views.form import RecipeForm
 from trimtab.studio.views.frame import frame
-from trimtab.studio.views.plan_panel import PlanPanel
-
-_PRESETS = {"quick": "about 10 minutes", "balanced": "about an hour", "thorough": "about 8 hours"}
+from trimtab.studio.views.plan_panel import PRESET_LABELS, PlanPanel
+from trimtab.studio.views.preview import open_preview
+from trimtab.studio.views.yaml_editor import YamlEditor
 
 
 class RecipePage:
@@ -39,28 +40,29 @@ class RecipePage:
     def __init__(self, studio: Studio) -> None:
         self._studio, self._draft = studio, studio.draft
         self._revision = -1
-        self._is_syncing = False
+        self._text_of_preset_outcome = ""
         self._form = RecipeForm(self._draft, self._refresh)
         with frame("Recipe") as heading:
             with heading:
                 self._file = Region(_draw_file)
                 self._draw_actions()
+            self._about_file = Region(self._draw_about_file)
             with box("editor"):
                 with box("stack loose") as self._fields:
                     self._draw_tools()
+                    self._preset_outcome = box("stack preset-outcome")
                     self._form.draw_all()
                 with box("side"):
                     self._plan = PlanPanel(studio, self._refresh)
                     with card("YAML", classes="yaml"):
-                        self._editor = ui.codemirror(self._draft.text, language="YAML", indent="  ", line_wrapping=True)
-                        self._mistakes = Region(partial(self._form.draw_mistakes, with_keys=True), "stack faults")
-        self._editor.on_value_change(self._on_yaml_input)
+                        self._editor = YamlEditor(self._draft, self._refresh)
+                        self._mistakes = Region(self._form.draw_mistakes, "stack faults")
         self._refresh()
         ui.timer(0.5, self._poll)
-        ui.timer(0, self._match_theme, once=True)
 
     def _draw_actions(self) -> None:
         with box("line"):
+            button("New", lambda: ui.navigate.to("/new"), "add")
             with button("Open", icon="folder_open"), ui.menu():
                 file_picker(ui.menu_item("A file…"), ".yaml,.yml,.json", self._open_upload)
                 ui.menu_item("The demo", self._open_demo)
@@ -77,39 +79,44 @@ class RecipePage:
             with search.classes("grow").on_value_change(on_search).add_slot("prepend"):
                 ui.icon("search", size="xs")
             with button("Presets", icon="auto_fix_high") as self._presets, ui.menu():
-                for name, duration in _PRESETS.items():
-                    ui.menu_item(f"{name.title()}: {duration}", notify_errors(partial(self._apply_preset, name)))
+                for name, label in PRESET_LABELS.items():
+                    ui.menu_item(label, notify_errors(partial(self._apply_preset, name)))
             button("Preview data", partial(open_preview, self._studio), "visibility")
 
     def _refresh(self) -> None:
         draft = self._draft
         self._revision = draft.revision
-        self._is_syncing = True
-        self._editor.set_value(draft.text)
-        self._is_syncing = False
+        self._editor.show_draft()
+        if draft.text != self._text_of_preset_outcome:
+            self._preset_outcome.clear()
+        self._about_file.show(draft.file_problem, draft.is_demo)
         self._file.show(draft.file, draft.is_saved)
-        self._mistakes.show(draft.mistakes)
+        self._mistakes.show([mistake for mistake in draft.mistakes if not mistake.path])
         self._fields.props.update(inert=not draft.is_yaml)
         self._start.set_enabled(draft.recipe is not None)
         self._form.refresh()
         self._plan.refresh()
 
-    def _on_yaml_input(self) -> None:
-        if not self._is_syncing:
-            self._draft.set_text(self._editor.value)
+    def _draw_about_file(self, problem: str, is_demo: bool) -> None:
+        if problem:
+            with notice(problem, "warning"):
+                button("Load the file", self._reload, kind="small")
+        elif is_demo:
+            with notice("This is the demo, with its own rows, system prompt and reward.", "info"):
+                link("Start from your own data", "/new")
+
+    async def _reload(self) -> None:
+        if await confirm_discard(self._draft):
+            self._draft.reload()
             self._refresh()
 
     async def _poll(self) -> None:
-        """Refresh if the machine has changed, or if another browser tab has changed the draft."""
+        """Refresh if the machine or the file has changed, or if another browser tab has changed the draft."""
+        self._draft.follow_file()
         gpus = await asyncio.to_thread(_count_gpus, self._studio.machine)
         if (self._revision, self._form.gpus) != (self._draft.revision, gpus):
             self._form.gpus = gpus
             self._refresh()
-
-    async def _match_theme(self) -> None:
-        with suppress(TimeoutError):
-            is_dark = await ui.run_javascript("Quasar.Dark.isActive", timeout=10)
-            self._editor.set_theme("githubDark" if is_dark else "githubLight")
 
     async def _open_upload(self, name: str, content: bytes) -> None:
         if await confirm_discard(self._draft):
@@ -125,21 +132,44 @@ class RecipePage:
         studio, draft = self._studio, self._draft
         if not await confirm_runnable(draft):
             return
+        sized_text, machine = draft.text, studio.machine
         self._presets.props("loading")
         try:
-            overrides = await studio.planner.call("preset_for_draft", draft.text, draft.folder, studio.machine, name)
+            overrides, warnings = await studio.planner.call("preset_for_draft", sized_text, draft.folder, machine, name)
+            if draft.text != sized_text:
+                raise InputError("The recipe changed while the preset was being sized.", remedy="Choose it again.")
+            draft.apply_overrides(overrides)
+            outcome = [(f"{name.title()}, sized for {machine or 'this machine'}: {', '.join(overrides)}", "info")]
+            outcome += [(warning, "warning") for warning in warnings]
+        except TrimtabError as error:
+            outcome = [(str(error), "error")]
         finally:
             self._presets.props(remove="loading")
-        draft.apply_overrides(overrides)
+        self._text_of_preset_outcome = draft.text
+        with self._preset_outcome.clear():
+            for message, tone in outcome:
+                notice(message, tone)
         self._refresh()
-        ui.notify(f"Sized for {printable(studio.machine or 'this machine')}: {', '.join(overrides)}")
 
     async def _ask_to_start(self) -> None:
+        self._require_fields_written()
         if await confirm_runnable(self._draft):
             ask_to_start(self._studio)
 
+    def _require_fields_written(self) -> None:
+        if self._form.has_refused_text:
+            raise InputError("A field has text that is not in the recipe yet.", remedy="Correct it, or clear it.")
+
     def _ask_to_save(self) -> None:
         draft = self._draft
+        self._require_fields_written()
+
+        def download() -> None:
+            file = draft.path_to_save(name.value)
+            ui.download.content(draft.text_for(file), file.name)
+
+        def warn_of_json() -> None:
+            json_warning.set_visibility(name.value.strip().lower().endswith(".json") and draft.file.suffix != ".json")
 
         async def save() -> None:
             file = draft.path_to_save(name.value)
@@ -153,9 +183,11 @@ class RecipePage:
             with labeled("File name"):
                 name = text_input("File name", printable(draft.file.name)).props("autofocus")
                 name.on("keydown.enter", notify_errors(save))
+            json_warning = notice("It is saved as JSON, which has no comments.", "warning").set_visibility(False)
+            name.on_value_change(warn_of_json)
             text(f"It is saved in {draft.folder}. The recipe's paths are relative to that folder.", "muted")
             with box("line end"):
-                button("Download", lambda: ui.download.content(draft.text, draft.file.name), "download")
+                button("Download", download, "download")
                 button("Save", save, kind="primary")
 
 

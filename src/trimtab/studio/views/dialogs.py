@@ -1,19 +1,15 @@
-"""The dialogs that start or resume a run, preview the data, and ask for the user's consent."""
+"""The dialogs that start or resume a run, and ask for the user's consent."""
 
 import os
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nicegui import ui
 
-from trimtab.core.errors import InputError, TrimtabError
+from trimtab.core.errors import InputError
 from trimtab.core.text import printable
 from trimtab.studio.draft import RecipeDraft
 from trimtab.studio.state import Studio
 from trimtab.studio.views.elements import (
-    Region,
     box,
     button,
     confirm,
@@ -21,17 +17,11 @@ from trimtab.studio.views.elements import (
     labeled,
     notice,
     page_url,
-    spinner,
     text,
     text_input,
 )
 
-if TYPE_CHECKING:
-    from trimtab.commands.check import DataPreview
-
-
 _UNTRUSTED = "This recipe comes from a run folder, and it runs or calls the following. Continue only if you trust it."
-_MAX_SEGMENT_LENGTH = 4000
 
 
 def ask_to_start(studio: Studio) -> None:
@@ -123,40 +113,3 @@ async def confirm_runnable(draft: RecipeDraft) -> bool:
     if draft.untrusted and await confirm("Run this recipe's code?", _UNTRUSTED, "Trust it", draft.untrusted):
         draft.trust()
     return not draft.untrusted
-
-
-async def open_preview(studio: Studio) -> None:
-    draft = studio.draft
-    if not await confirm_runnable(draft):
-        return
-    with dialog("The rows as the model sees them", "wide"), box("stack") as body:
-        spinner("Reading and tokenizing the rows")
-    draw: Callable[[], object]
-    try:
-        draw = partial(_draw_preview, await studio.planner.call("preview_draft", draft.text, draft.folder))
-    except TrimtabError as error:
-        draw = partial(notice, str(error))
-    if not body.is_deleted:
-        with body.clear():
-            draw()
-
-
-def _draw_preview(preview: "DataPreview") -> None:
-    def draw_row(number: int) -> None:
-        for name, segments in preview.rows[number - 1].items():
-            text(name, "label").set_visibility(bool(name))
-            with box("code stretches"):
-                for segment, is_learned in segments:
-                    text(segment, "learned" if is_learned else "", _MAX_SEGMENT_LENGTH)
-
-    counts = "{train:,} rows to train on, {eval:,} held out, {dropped:,} dropped.".format(**preview.counts)
-    text(f"{counts} The longest has {preview.longest:,} tokens.")
-    for remark in preview.remarks:
-        notice(remark, "warning")
-    with box("line"):
-        pages = ui.pagination(1, len(preview.rows)).props("unelevated")
-        if any(is_learned for segments in preview.rows[0].values() for _, is_learned in segments):
-            text("Marked tokens are in the loss", "learned")
-    row = Region(draw_row, "stack")
-    pages.on_value_change(lambda: row.show(pages.value))
-    row.show(1)

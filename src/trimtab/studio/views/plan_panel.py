@@ -4,14 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from nicegui import ui
 
 from trimtab.core.errors import TrimtabError
 from trimtab.core.plan import Plan
-from trimtab.core.text import format_bytes, format_count, format_seconds, plural
+from trimtab.core.text import excerpt, format_bytes, format_count, format_seconds, plural
 from trimtab.hardware import catalog
 from trimtab.studio.editor.yaml_edit import inline_yaml
 from trimtab.studio.state import Studio
@@ -31,6 +30,11 @@ from trimtab.studio.views.elements import (
     text,
 )
 
+PRESET_LABELS = {
+    "quick": "Quick: about 10 minutes",
+    "balanced": "Balanced: about an hour",
+    "thorough": "Thorough: about 8 hours",
+}
 _THIS_MACHINE = "This machine"
 _CLUSTERS = ("2xrtx4090", "4xa100", "8xa100", "8xh100", "2x8xh100")
 _OUTDATED_PLAN_SECONDS = 30
@@ -38,19 +42,25 @@ _OUTDATED_PLAN_SECONDS = 30
 
 
 def machine_picker(studio: Studio, on_change: Callable[[], object] = lambda: None) -> ui.select:
-    """Draw a dropdown of machines, in which any other name that `--machine` accepts can be typed."""
+    """Draw the choice of the machine that recipes are planned for."""
 
-    def on_select() -> None:
-        studio.machine = None if picker.value in (_THIS_MACHINE, None) else picker.value
+    def on_select(machine: str | None) -> None:
+        studio.machine = machine
         on_change()
+
+    return machine_dropdown(studio.machine, on_select)
+
+
+def machine_dropdown(machine: str | None, on_select: Callable[[str | None], object]) -> ui.select:
+    """Draw a dropdown of machines, in which any other name that `--machine` accepts can be typed."""
 
     def on_new_name(event: Any) -> None:
         picker.set_options({**picker.options, event.args: event.args}, value=event.args)
 
-    current = studio.machine or _THIS_MACHINE
+    current = machine or _THIS_MACHINE
     names = [_THIS_MACHINE, *(name for name, _ in catalog.catalog_devices()), *_CLUSTERS, current]
     picker: Any = dropdown("Machine", names, current, with_input=True).on("new-value", on_new_name, [None])
-    return picker.on_value_change(on_select)
+    return picker.on_value_change(lambda: on_select(None if picker.value == _THIS_MACHINE else picker.value))
 
 
 class PlanPanel:
@@ -69,15 +79,17 @@ class PlanPanel:
                 spinner("Planning. The first plan takes longest.")
         ui.timer(0.3, self._plan_if_changed)
 
-    def _inputs(self) -> tuple[str, Path, str | None] | None:
+    def _inputs(self) -> tuple[str, int, str | None] | None:
         draft = self._draft
-        return (draft.text, draft.folder, self._studio.machine) if draft.recipe and not draft.untrusted else None
+        return (
+            (draft.text, draft.document, self._studio.machine) if draft.plannable_text and not draft.untrusted else None
+        )
 
     def refresh(self) -> None:
         inputs = self._inputs()
-        self._obstacle.show(len(self._draft.mistakes), bool(self._draft.untrusted))
+        self._obstacle.show([mistake.key for mistake in self._draft.mistakes], bool(self._draft.untrusted))
         self._spinner.set_visibility(inputs is not None and inputs != self._planned)
-        self._body.set_visibility(inputs is not None or self._planned is not None)
+        self._body.set_visibility(inputs is not None and self._draft.recipe is not None)
         set_class(self._body, "stale", self._planned not in (None, inputs))
 
     def _replan(self) -> None:
@@ -88,11 +100,16 @@ class PlanPanel:
         inputs = self._inputs()
         if inputs is None or inputs == self._planned:
             return
-        planning = asyncio.ensure_future(self._studio.planner.call("plan_draft", *inputs))
+        draft = self._draft
+        # A recipe with mistakes has no plan, but its rows may show one more mistake, such as a misspelt column.
+        task = ("plan_draft", self._studio.machine) if draft.recipe else ("check_draft_rows",)
+        planning = asyncio.ensure_future(
+            self._studio.planner.call(task[0], draft.plannable_text, draft.folder, *task[1:])
+        )
         deadline = time.monotonic() + _OUTDATED_PLAN_SECONDS
         planning.add_done_callback(lambda done: done.cancelled() or done.exception())  # The page may be gone by then.
         while not (await asyncio.wait([planning], timeout=1))[0]:
-            if inputs != self._inputs() and time.monotonic() > deadline:
+            if inputs != self._inputs() and (time.monotonic() > deadline or draft.document != inputs[1]):
                 planning.cancel()
                 return
         if inputs == self._inputs():
@@ -100,25 +117,28 @@ class PlanPanel:
             self._draft.set_plan_error(None)
             with self._body.clear():
                 try:
-                    self._draw_plan(*planning.result())
+                    if result := planning.result():
+                        self._draw_plan(*result)
                 except TrimtabError as error:
                     notice(str(error))
                     self._draft.set_plan_error(error)
             self._on_change()
 
-    def _draw_obstacle(self, mistakes: int, is_untrusted: bool) -> None:
+    def _draw_obstacle(self, wrong_keys: list[str], is_untrusted: bool) -> None:
         async def trust() -> None:
             await confirm_runnable(self._draft)
             self._on_change()
 
-        if mistakes:
-            notice(f"The recipe has {plural(mistakes, 'problem')} to fix before it can be planned.", "warning")
+        if wrong_keys:
+            keys = excerpt(", ".join(dict.fromkeys(filter(None, wrong_keys))), 200)
+            count = plural(len(wrong_keys), "problem")
+            notice(f"The recipe has {count} to fix before it can be planned{keys and ': '}{keys}.", "warning")
         elif is_untrusted:
             with notice("Planning would run code that this run's recipe names.", "warning"):
                 button("Review", trust, kind="small")
 
-    def _draw_plan(self, plan: Plan, verdict: str) -> None:
-        notice(verdict, "good" if plan.fits else "error")
+    def _draw_plan(self, plan: Plan, verdict: str, dropped_rows: list[str]) -> None:
+        notice("\n".join([verdict, *dropped_rows]), "error" if not plan.fits else "warning" if dropped_rows else "good")
         if plan.suggestions:
             text("It would fit with any one of these changes:", "label")
         for suggestion in plan.suggestions:
