@@ -120,4 +120,4 @@ def test_a_job_exported_from_it_holds_out_the_same_rows_under_another_default(mo
         return recipe.model_copy(update={"data": data})
 
     monkeypatch.setattr(trimtab.Recipe, "load", load_with_another_default)
-    assert export_job._load_recipe("runs/sft", []).data.hold_out == "random"
+    assert export_job.load_job_recipe("runs/sft", []).data.hold_out == "random"

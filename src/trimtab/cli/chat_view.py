@@ -8,7 +8,7 @@ from contextlib import suppress
 from rich.console import Console
 from rich.text import Text
 
-from trimtab.commands.chat import ChatSession
+from trimtab.commands.chat import ChatSession, describe_chat
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural, printable
 
@@ -23,8 +23,8 @@ def run_chat(sessions: list[ChatSession]) -> None:
         _print_note(f"{model.label}. Ctrl-C stops an answer, and Ctrl-D exits.")
         if model.tokenizer.vision:
             _print_note("A line such as /image photo.jpg attaches an image to your next message.")
-    if not model.tokenizer.has_template:
-        _print_note("No chat template is in use, so the model continues each line as raw text, with no history.")
+    for note in describe_chat(model):
+        _print_note(note)
     images: list[bytes] = []
     for line in _typed_lines() if interactive else _piped_lines():
         if not line.strip():

@@ -8,6 +8,7 @@ from rich.text import Text
 from trimtab.commands.eval_results import ChangedRow, ComparedModel
 from trimtab.core.records import EvalResult
 from trimtab.core.text import excerpt, format_number, plural, printable
+from trimtab.evaluation.changed_rows import change_labels
 from trimtab.evaluation.format import VERDICT_WORDS, describe_left_out, other_metric_name
 
 _VERDICT_STYLES = {"better": "green", "worse": "red"}
@@ -100,12 +101,11 @@ def _notes(models: Sequence[ComparedModel]) -> list[str]:
 
 
 def _show_changed_rows(console: Console, first: ComparedModel, model: ComparedModel, shown_rows: int) -> None:
-    values = {*first.evaluation.score.values, *model.evaluation.score.values}
-    words = ("mended", "broke") if values <= {0.0, 1.0, None} else ("did better on", "worse on")
+    labels = change_labels(first.evaluation.score, model.evaluation.score)
+    words = ("mended", "broke") if labels[0] == "Mended" else ("did better on", "worse on")
     summary = f"{words[0]} {plural(len(model.mended), 'row')} and {words[1]} {len(model.broken):,}"
     if model.mended or model.broken:
         console.print(Text(printable(f"\nCompared with {first.name}, {model.name} {summary}"), style="bold"))
-    labels = ("Mended", "Broken") if words[0] == "mended" else ("Better", "Worse")
     for label, style, rows in zip(labels, ("green", "red"), (model.mended, model.broken), strict=True):
         for row in rows[:shown_rows]:
             _show_row(console, Text(f"{label:<7}", style=style), row)

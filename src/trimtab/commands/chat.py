@@ -17,11 +17,16 @@ from trimtab.data.errors import RowError
 from trimtab.data.images import read_image, upright_size
 from trimtab.data.messages import content_parts
 from trimtab.inference.model import InferenceModel, LoadedModel, open_model
+from trimtab.inference.prompt_gaps import describe_prompt_gaps
 from trimtab.inference.settings import ModelChoice
 from trimtab.sampler.online import OnlineSampler
 
 _PATHS_THAT_FIX_THE_ADAPTER = ("fused_lora", "chunked_lm_head")
 """Without these, and the paths that need them, peft can switch an adapter off."""
+
+
+class NoBaseModelError(InputError):
+    """A model has no base model to be compared with."""
 
 
 @dataclass
@@ -125,14 +130,23 @@ def open_chat(choice: ModelChoice, *, compare: bool) -> Iterator[list[ChatSessio
             yield [base_session, session]
 
 
+def describe_chat(model: InferenceModel) -> list[str]:
+    """Return what a user should know before reading the model's answers."""
+    run = model.choice.run
+    notes = describe_prompt_gaps(run.tree, run.folder.summary) if run else []
+    if not model.tokenizer.has_template:
+        notes.append("No chat template is in use, so the model continues each line as raw text, with no history.")
+    return notes
+
+
 def _base_model(model: InferenceModel) -> InferenceModel:
     """Return the model that a run of full fine-tuning started from."""
     if not model.trained:
         problem = f"{model.name} is neither a run nor an adapter, so it has no base model."
-        raise InputError(problem, key="--compare", remedy="Leave it out.")
+        raise NoBaseModelError(problem, key="--compare", remedy="Leave it out.")
     if not model.trained.base:
         problem = f"the run's base model, {model.trained.run.settings.model}, is gone or has changed."
-        raise InputError(problem, key="--compare", remedy="Restore it, or leave out --compare.")
+        raise NoBaseModelError(problem, key="--compare", remedy="Restore it, or leave out --compare.")
     return replace(model, files=model.trained.base, is_untuned=True)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from trimtab.core.records import Episode, Task
 from trimtab.core.text import excerpt
 from trimtab.data.index import Tasks
-from trimtab.rewards.code import first_failure
+from trimtab.rewards.code_listing import first_failure
 from trimtab.rewards.scorer import Scorer
 
 _SOLUTION_COLUMNS = ("canonical_solution", "solution", "code", "solutions")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
+from operator import itemgetter
 
 from trimtab.commands.eval_models import Candidate
 from trimtab.commands.eval_recipes import ScoringRecipes
@@ -15,6 +16,7 @@ from trimtab.core.progress import Progress
 from trimtab.core.records import Task
 from trimtab.data.messages import MessageContent, as_messages, content_parts
 from trimtab.data.parsed_rows import ChatRow, Document, ParsedRow
+from trimtab.evaluation.changed_rows import row_changes
 from trimtab.evaluation.comparison import MIN_DISTINCT_INPUTS, ScoreComparison, compare_scores
 from trimtab.evaluation.format import describe_with_others
 from trimtab.evaluation.samples import SampleLine
@@ -23,8 +25,6 @@ from trimtab.preprocess.dataset import ExampleDataset
 from trimtab.recipe.stored import secrets_of
 
 log = logging.getLogger(__name__)
-
-_ROUNDING = 1e-5
 
 
 def compare_models(
@@ -107,27 +107,24 @@ def _changed_rows(
     rows, hide = model.job.dataset.held_out_rows, secrets_of(model.job.recipe).hide
     if len(model.job.dataset.held_out or ()) != len(rows):
         return [], []
-    sign = -1 if after.score.is_loss else 1
     old_samples, new_samples = _by_row(before.samples), _by_row(after.samples)
-    pairs = enumerate(zip(before.score.values, after.score.values, strict=True))
-    scored = [(number, old, new) for number, (old, new) in pairs if old is not None and new is not None]
     mended: list[ChangedRow] = []
     broken: list[ChangedRow] = []
-    for number, old, new in sorted(scored, key=lambda row: -abs(row[2] - row[1])):
-        if abs(new - old) <= _ROUNDING * max(abs(old), abs(new)):
+    for change in row_changes(before.score, after.score):
+        if not change.direction or change.before is None or change.after is None:
             continue
-        is_mended = sign * (new - old) > 0
-        prompt, answer = _prompt_and_answer(row := rows[number])
+        old, new = change.telling_samples(old_samples[change.row], new_samples[change.row], itemgetter("reward"))
+        prompt, answer = _prompt_and_answer(row := rows[change.row])
         changed = ChangedRow(
             task_id=hide(row.id),
             prompt=hide(prompt),
-            answer=new_samples[number][0]["answer"] if new_samples[number] else hide(answer),
-            score_before=old,
-            score_after=new,
-            completion_before=_telling_completion(old_samples[number], best=not is_mended),
-            completion_after=_telling_completion(new_samples[number], best=is_mended),
+            answer=new["answer"] if new else hide(answer),
+            score_before=change.before,
+            score_after=change.after,
+            completion_before=old["completion"] if old else None,
+            completion_after=new["completion"] if new else None,
         )
-        (mended if is_mended else broken).append(changed)
+        (mended if change.direction > 0 else broken).append(changed)
     return mended, broken
 
 
@@ -136,12 +133,6 @@ def _by_row(samples: Sequence[SampleLine]) -> dict[int, list[SampleLine]]:
     for sample in samples:
         by_row[sample["group"]].append(sample)
     return by_row
-
-
-def _telling_completion(samples: Sequence[SampleLine], *, best: bool) -> str | None:
-    """Of a row's completions, return the best or the worst, whichever shows the change."""
-    pick = max if best else min
-    return pick(samples, key=lambda sample: sample["reward"] or 0.0)["completion"] if samples else None
 
 
 def _prompt_and_answer(row: ParsedRow) -> tuple[str, str | None]:

@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from trimtab.core.errors import InputError, did_you_mean, explain_file_errors
 from trimtab.core.runtime import Interrupts
 from trimtab.core.text import format_bytes
 from trimtab.export import GGUF_TARGETS, GGUF_TYPE_OF_DTYPE, GGUF_TYPES, TARGETS, TRAINERS, ExportOptions
-from trimtab.export.destination import Destination, GgufDestination
+from trimtab.export.destination import Destination, GgufDestination, default_destination
 from trimtab.runs.saved_run import SavedRun, open_run
 
 _CHECK_ANSWERS = (
@@ -28,6 +27,8 @@ class ExportReport:
     warnings: list[str]
     path: Path
     """The folder that was written, or the file if `out` named a GGUF file."""
+    is_as_scored: bool = True
+    """Whether exported weights are close enough to the trained ones for the run's held-out score to stand for them."""
 
 
 def run_export(
@@ -39,11 +40,17 @@ def run_export(
     dtype: str | None = None,
     quantize: str | None = None,
     force: bool = False,
+    accept_changes: bool | None = None,
     machine: str | None = None,
     overrides: Sequence[str] = (),
+    recipe_text: str | None = None,
     on_progress: Callable[[float], None] = lambda _: None,
 ) -> ExportReport:
-    """Export a run's weights or a job for another trainer, whichever `to` names."""
+    """Export a run's weights or a job for another trainer, whichever `to` names.
+
+    `force` replaces an earlier export. It also accepts the changes that a job needs, unless `accept_changes` is given.
+    `recipe_text` stands in for the content of the recipe file `name`.
+    """
     if to not in TARGETS and to not in TRAINERS:
         raise InputError(f"cannot export to {to}.", key="--to", remedy=did_you_mean(to, [*TARGETS, *TRAINERS]))
     quantize = _gguf_type(to, quantize, dtype)
@@ -55,10 +62,12 @@ def run_export(
         if dtype is not None:
             remedy = f"For a job, write tuning.dtype={dtype}."
             raise InputError("it is for merged weights.", key="--dtype", remedy=remedy)
-        from trimtab.commands.export_job import export_job
+        from trimtab.commands.export_job import export_job, load_job_recipe
 
+        accepts = force if accept_changes is None else accept_changes
         with Interrupts(), _explain_write_errors(destination):
-            lines, warnings = export_job(name, overrides, to, machine, destination)
+            recipe = load_job_recipe(name, overrides, recipe_text)
+            lines, warnings = export_job(recipe, to, machine, destination, accept_changes=accepts)
         return ExportReport(lines, [*warnings, *destination.warnings], destination.path)
     if machine is not None:
         raise InputError("exported weights are the same for every machine.", key="--machine", remedy="Leave it out.")
@@ -88,10 +97,7 @@ def _gguf_type(to: str, quantize: str | None, dtype: str | None) -> str | None:
 
 
 def _destination(name: str, to: str, out: str | None, *, force: bool) -> Destination:
-    if out is None:
-        source = Path(os.path.realpath(name))
-        stem = source.parent.name if source.name == "recipe.yaml" else re.sub(r"\.(ya?ml|json)$", "", source.name)
-        out = f"exports/{stem}-{to}"
+    out = default_destination(name, to) if out is None else out
     path = Path(os.path.realpath(os.path.expanduser(out)))  # noqa: PTH111
     names_a_file = path.suffix.lower() == ".gguf" and not os.path.isdir(path)  # noqa: PTH112
     if names_a_file and to != "gguf":
@@ -121,7 +127,7 @@ def _export_weights(run: SavedRun, to: str, options: ExportOptions, destination:
     lines += [*export.facts, *([] if export.is_as_scored else [_CHECK_ANSWERS])]
     lines += [f"To use it, from {where} folder:", *(f"  {line}" for line in export.usage)]
     warnings = [*run.warnings, *export.warnings, *destination.warnings]
-    return ExportReport(run.secrets.hide(lines), run.secrets.hide(warnings), destination.path)
+    return ExportReport(run.secrets.hide(lines), run.secrets.hide(warnings), destination.path, export.is_as_scored)
 
 
 def _explain_write_errors(destination: Destination) -> AbstractContextManager[None]:

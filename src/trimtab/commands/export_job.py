@@ -35,6 +35,7 @@ from trimtab.recipe.resources import ResourcesConfig
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
 from trimtab.recipe.trust import refuse_untrusted, user_code
+from trimtab.recipe.yaml_io import read_recipe_tree
 from trimtab.rewards.reward import RewardFunction
 from trimtab.runs.folder import RunFolder
 from trimtab.runs.log import run_log_for
@@ -43,14 +44,14 @@ from trimtab.training.resolve import locate_other_models, model_location
 
 
 def export_job(
-    name: str, overrides: Sequence[str], to: str, machine: str | None, destination: Destination
+    recipe: Recipe, to: str, machine: str | None, destination: Destination, *, accept_changes: bool
 ) -> tuple[list[str], list[str]]:
     """Write the job, and return the lines to show the user and the warnings."""
-    recipe, trainer = _load_recipe(name, overrides), pkgutil.resolve_name(TRAINERS[to])
+    trainer = pkgutil.resolve_name(TRAINERS[to])
     destination.check()
     with run_log_for(recipe, logging.NullHandler()):
         report = CompatibilityReport(trainer.name, recipe)
-        job = _resolve(report, trainer, machine, force=destination.force)
+        job = _resolve(report, trainer, machine, force=accept_changes)
         with destination.stage(target=to) as folder:
             trainer.write(job, folder)
             write_requirements(job.recipe, folder)
@@ -66,10 +67,10 @@ def export_job(
     return secrets.hide(lines), secrets.hide(report.changes)
 
 
-def _load_recipe(name: str, overrides: Sequence[str]) -> Recipe:
+def load_job_recipe(name: str, overrides: Sequence[str], text: str | None = None) -> Recipe:
     """Load a recipe file, or a run's stored recipe. A run folder may be someone else's, so it is not trusted."""
     if not os.path.isfile(stored := Path(name, "recipe.yaml")):  # noqa: PTH113 (never raises)
-        return Recipe.load(name, overrides)
+        return Recipe(**read_recipe_tree(name, overrides, text))
     recipe = Recipe.load(stored, ["trust_remote_code=false", *overrides])
     if keys := list(user_code(recipe)):
         problem = f"{name}: exporting it would run the files that it names in {', '.join(keys)}."

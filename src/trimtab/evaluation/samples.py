@@ -11,6 +11,9 @@ from trimtab.data.images import preview_png
 from trimtab.data.messages import ContentPart, map_image_parts
 from trimtab.runs.files import ImageStore
 
+RECORDED_GROUPS_PER_STEP = 4
+"""How many of a step's groups go into `samples.jsonl`."""
+
 SampleLine = dict[str, Any]
 
 

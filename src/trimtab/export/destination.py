@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,13 @@ _WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 """Weights are not checked for edits, since they are slow to hash and too large to keep twice."""
 _STAGING = ".trimtab_export.partial"
 _IGNORED_NAMES = {_STAGING, partial_path(Path(MANIFEST)).name, ".DS_Store", ".gitkeep", ".gitignore"}
+
+
+def default_destination(name: str, to: str) -> str:
+    """Return the folder for an export of the run or the recipe `name`, if the user names none."""
+    source = Path(os.path.realpath(name))
+    stem = source.parent.name if source.name == "recipe.yaml" else re.sub(r"\.(ya?ml|json)$", "", source.name)
+    return f"exports/{stem}-{to}"
 
 
 @dataclass(frozen=True)

@@ -47,11 +47,14 @@ _SYNTAX_REMEDIES = {
 }
 
 
-def read_recipe_tree(name: str, overrides: Iterable[str]) -> dict[str, Any]:
-    """Read the recipe file `name`, or the demo, apply the overrides, and fill in the default `run.dir`."""
+def read_recipe_tree(name: str, overrides: Iterable[str], text: str | None = None) -> dict[str, Any]:
+    """Read the recipe file `name`, or the demo, apply the overrides, and fill in the default `run.dir`.
+
+    `text` stands in for the file's content, which an editor may not have saved.
+    """
     path = DEMO if name == "demo" else Path(name).absolute()
     folder = Path.cwd() if name == "demo" else path.parent
-    tree = require_mapping(parse_yaml(read_recipe_text(path, name), name, folder), name)
+    tree = require_mapping(parse_yaml(read_recipe_text(path, name) if text is None else text, name, folder), name)
     for override in overrides:
         tree = apply_override(tree, override)
     run = tree.get("run") or {}

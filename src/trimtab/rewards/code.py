@@ -13,6 +13,7 @@ from trimtab.rewards.builtin import BuiltinConfig
 from trimtab.rewards.calls import RewardError
 from trimtab.rewards.code_asserts import AssertTests
 from trimtab.rewards.code_blocks import last_code_block
+from trimtab.rewards.code_listing import Outcomes, format_listing
 from trimtab.rewards.code_names import forgiven_imports
 from trimtab.rewards.code_syntax import defines, statements_of, with_body
 from trimtab.rewards.code_tests import InputOutputTests, read_tests
@@ -22,15 +23,11 @@ from trimtab.sandbox.launch import CodeResult, SandboxLimits, SandboxProgram
 
 _MIB = 2**20
 _MIN_MEMORY_MIB = 64
-_MAX_TESTS_LISTED = 50
 _NOT_RUN = "It did not run."
 _DECIMAL = re.compile(r"[-+]?\d+\.(\d+)")
 _FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 _PADDED_DECIMALS = 6
 """An expected number with this many decimals is compared by its value, even without a tolerance."""
-
-Outcomes = list[tuple[str, str | None]]
-"""Each test's label, and why it failed, or None if it passed."""
 
 
 class CodeReward:
@@ -96,7 +93,8 @@ class CodeReward:
         else:
             outcomes = await self._run_asserts(source, row_tests)
         passed = sum(reason is None for _, reason in outcomes)
-        return {"score": float(passed == len(outcomes)), "passed": passed / len(outcomes), "tests": _listing(outcomes)}
+        listing = format_listing(outcomes)
+        return {"score": float(passed == len(outcomes)), "passed": passed / len(outcomes), "tests": listing}
 
     async def _run_pairs(self, source: str, tests: InputOutputTests) -> Outcomes:
         """Run the program once per pair. The expected output never leaves this process."""
@@ -147,11 +145,6 @@ class CodeReward:
         return outcomes
 
 
-def first_failure(listing: str) -> str | None:
-    """Return why the first test failed, given what the reward saved as `tests`."""
-    return next((line.rpartition("  # ")[2] for line in listing.split("\n") if line.startswith("failed: ")), None)
-
-
 def _program_of(completion: str) -> str:
     text = strip_reasoning(completion)
     tagged = final_answer(text)
@@ -200,12 +193,3 @@ def _without_padding(number: str) -> str:
 def _lines(output: str) -> list[str]:
     """Ignore spaces at the ends of lines, and empty lines at the end, as programming contests do."""
     return [line.rstrip() for line in output.rstrip().split("\n")]
-
-
-def _listing(outcomes: Outcomes) -> str:
-    """Return a line per test. Of many tests, the failures come first, and the rest are only counted."""
-    if len(outcomes) > _MAX_TESTS_LISTED:
-        outcomes = sorted(outcomes, key=lambda outcome: outcome[1] is None)
-    lines = [f"failed: {label}  # {reason}" if reason else f"passed: {label}" for label, reason in outcomes]
-    hidden = len(lines) - _MAX_TESTS_LISTED
-    return "\n".join(lines[:_MAX_TESTS_LISTED] + ([f"and {hidden} more"] if hidden > 0 else []))

@@ -1,6 +1,5 @@
-"""Trains and exports by running the `trimtab` command in a separate process."""
+"""Trains by running the `trimtab` command in a separate process."""
 
-import asyncio
 import os
 import signal
 import subprocess
@@ -107,12 +106,3 @@ class Launcher:
 
     def output_file(self, name: str) -> Path:
         return self._folder / f"{zlib.crc32(name.encode(errors='replace')):08x}.log"
-
-
-async def run_command(*arguments: str, env: dict[str, str] | None = None) -> tuple[bool, str]:
-    """Run a `trimtab` command, and return whether it succeeded, with its output."""
-    process = await asyncio.create_subprocess_exec(
-        *_TRIMTAB, *arguments, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
-    output, _ = await process.communicate()
-    return process.returncode == 0, output.decode(errors="replace").strip()

@@ -9,6 +9,7 @@ from nicegui import app, ui
 
 from trimtab.core.errors import InputError
 from trimtab.studio.auth import STORE_TOKEN_SCRIPT
+from trimtab.studio.pages.before_after import show_before_after
 from trimtab.studio.pages.chat import show_chat
 from trimtab.studio.pages.compare import show_comparison
 from trimtab.studio.pages.export import show_export
@@ -76,8 +77,12 @@ def _add_routes(studio: Studio) -> None:
         show_comparison(studio.runs, run or [])
 
     @ui.page("/samples")
-    def _samples(run: str = "") -> None:
-        show_samples(studio, run)
+    def _samples(request: Request) -> None:
+        show_samples(studio, request.query_params)
+
+    @ui.page("/before-after")
+    def _before_after(request: Request) -> None:
+        show_before_after(studio, request.query_params)
 
     @ui.page("/export")
     def _export(run: str = "") -> None:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from trimtab.studio.chats import Chats
 from trimtab.studio.draft import RecipeDraft
 from trimtab.studio.editor.new_recipe import NewRecipeAnswers
+from trimtab.studio.exporter import Exporter
 from trimtab.studio.run_index import RunIndex
 from trimtab.studio.worker import TaskWorker
 
@@ -21,6 +23,9 @@ class Studio:
     planner: TaskWorker = field(default_factory=TaskWorker)
     new_recipe: NewRecipeAnswers = field(default_factory=NewRecipeAnswers)
     opens_on_new_page: bool = False  # Until the first visit, if no recipe was named. Runs that exist come first.
+    chats: Chats = field(default_factory=Chats)
+    weights_exporter: Exporter = field(default_factory=Exporter)
+    job_exporter: Exporter = field(default_factory=Exporter)
     machine: str | None = None  # The machine that the draft is planned for, as `--machine` names it.
     current_run: str = ""  # The run that was viewed last.
     checkup: "Checkup | None" = None

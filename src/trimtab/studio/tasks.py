@@ -1,34 +1,26 @@
 """The functions that a `TaskWorker` can run. Only its child process imports this module."""
 
-import functools
 import logging
-from base64 import b64encode
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trimtab.commands.init_presets import dropped_row_warnings, preset_overrides
 from trimtab.core.plan import Plan
-from trimtab.core.records import Message
 from trimtab.core.text import format_bytes
 from trimtab.data.errors import ColumnError
-from trimtab.inference.settings import ModelChoice, choose_model
 from trimtab.job.inputs import scan_rows, scorer_for
 from trimtab.planner.explain import describe_devices, describe_peak, describe_shortfall, describe_ways_to_fit
 from trimtab.planner.plan import make_plan
 from trimtab.recipe.schema import Recipe
 from trimtab.recipe.yaml_io import parse_yaml
-from trimtab.runs.log import redact_errors, run_log_for
+from trimtab.runs.log import run_log_for
 from trimtab.training.resolve import job_to_plan
 
 if TYPE_CHECKING:
-    from trimtab.commands.chat import ChatSession
     from trimtab.commands.check import DataPreview
     from trimtab.doctor.checkup import Checkup
-
-_OPEN_CHATS = ExitStack()
-"""Keeps the models loaded until the process ends."""
 
 
 def check_machine(machine: str | None = None, full: bool = False) -> "Checkup":
@@ -74,42 +66,6 @@ def preview_draft(text: str, folder: Path) -> "DataPreview":
     from trimtab.commands.check import run_preview
 
     return run_preview(_recipe(text, folder))
-
-
-def answer_chat(
-    run: str,
-    step: str,
-    text: str,
-    images: list[bytes],
-    histories: list[list[Message]],
-    send_chunk: Callable[[tuple[int, str]], None],
-) -> list[tuple[list[Message], list[str]]]:
-    """Answer with the base model (side 0) and then the trained one (side 1), and stream `(side, chunk)` pairs.
-
-    Return each side's new history and remarks. The page keeps the histories, because this process may be killed.
-    """
-    choice, sessions = _open_chat(run, step)
-    image_files = [sessions[-1].read_image(f"data:image/*;base64,{b64encode(image).decode()}") for image in images]
-    results = []
-    for side, (session, history) in enumerate(zip(sessions, histories, strict=True)):
-        session.history = history
-        with redact_errors(choice.secrets):
-            remarks = session.answer(text, functools.partial(_send_for_side, send_chunk, side), image_files)
-        results.append((session.history, remarks))
-    return results
-
-
-def _send_for_side(send_chunk: Callable[[tuple[int, str]], None], side: int, chunk: str) -> None:
-    send_chunk((side, chunk))
-
-
-@functools.cache
-def _open_chat(run: str, step: str) -> "tuple[ModelChoice, list[ChatSession]]":
-    from trimtab.commands.chat import open_chat
-
-    choice = choose_model(run, (), step)
-    with redact_errors(choice.secrets):
-        return choice, _OPEN_CHATS.enter_context(open_chat(choice, compare=True))
 
 
 def _recipe(text: str, folder: Path) -> Recipe:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.core.progress import Progress, StepView
 from trimtab.core.records import Batch, EvalResult, Metrics, StepReport
-from trimtab.evaluation.samples import sample_line, with_stored_images
+from trimtab.evaluation.samples import RECORDED_GROUPS_PER_STEP, sample_line, with_stored_images
 from trimtab.hardware.machine import Device
 from trimtab.hardware.memory import MemoryMonitor
 from trimtab.hardware.metrics import read_machine_metrics
@@ -22,7 +22,6 @@ from trimtab.training.step_format import StepFormat
 
 log = logging.getLogger(__name__)
 
-_LOGGED_GROUPS_PER_STEP = 4
 _CURVE_STEPS = 240
 
 
@@ -128,6 +127,6 @@ def _bytes_outside_torch(metrics: Metrics) -> int:
 
 
 def _sample_lines(step: int, batch: Batch, report: StepReport, images: ImageStore) -> Iterator[dict[str, Any]]:
-    for number, group in enumerate(batch.groups[:_LOGGED_GROUPS_PER_STEP] if report.advantages else ()):
+    for number, group in enumerate(batch.groups[:RECORDED_GROUPS_PER_STEP] if report.advantages else ()):
         for episode, advantage in zip(group.episodes, report.advantages[number], strict=True):
             yield with_stored_images(sample_line(step, number, episode, advantage), images)

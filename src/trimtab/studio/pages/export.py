@@ -1,31 +1,44 @@
-"""The Export page, which runs `trimtab export` on a run's weights, or on the draft as a job for another trainer."""
+"""The Export page, which does what `trimtab export` does: a run's weights, or a job for another trainer."""
 
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+from typing import Any
 
 from nicegui import ui
 
 from trimtab.core.errors import InputError
-from trimtab.core.text import printable
-from trimtab.export import GGUF_TARGETS, GGUF_TYPES
+from trimtab.core.text import plural, printable
+from trimtab.export import GGUF_TARGETS, GGUF_TYPE_OF_DTYPE, GGUF_TYPES
+from trimtab.export.destination import default_destination
 from trimtab.studio.editor.form_model import key_named, value_at
-from trimtab.studio.launcher import run_command
+from trimtab.studio.exporter import Exporter, ExportStatus
 from trimtab.studio.state import Studio
 from trimtab.studio.views.dialogs import confirm_runnable
-from trimtab.studio.views.elements import box, button, card, dropdown, labeled, link, notice, spinner, text, text_input
+from trimtab.studio.views.elements import (
+    Region,
+    box,
+    button,
+    card,
+    confirm,
+    dropdown,
+    labeled,
+    notice,
+    progress_bar,
+    spinner,
+    text,
+    text_input,
+)
 from trimtab.studio.views.form import RecipeForm
 from trimtab.studio.views.frame import frame, run_picker
+from trimtab.studio.views.page_words import ACCEPT_LABEL, REPLACE_LABEL, WEIGHT_FORMATS, in_page_words, split_overrides
 from trimtab.studio.views.plan_panel import machine_picker
 
-_WEIGHT_FORMATS = {
-    "adapter": "Adapter, for peft",
-    "hf": "Merged, for transformers and vLLM",
-    "gguf": "GGUF, for llama.cpp and LM Studio",
-    "ollama": "GGUF, with a Modelfile for Ollama",
-}
 _TRAINERS = {"verl": "verl", "trl": "TRL", "slime": "slime", "trinity": "Trinity-RFT"}
-_DTYPES = {"": "as trained", "float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
-_GGUF_TYPES = {"": "as trained"} | {name: name for name in GGUF_TYPES}
+_AUTOMATIC = "automatic"
+_PRECISION_HELP = "Automatic is the narrowest float type whose rounding error is within 10% of the update."
+_UNTRUSTED = "Exporting it imports or calls what follows, with your permissions. Go on only if you trust this run."
+_POLL_SECONDS = 0.25
+
+Arguments = dict[str, Any]
 
 
 def show_export(studio: Studio, requested: str) -> None:
@@ -42,10 +55,11 @@ def _draw_weights(studio: Studio, requested: str) -> None:
         name = run_picker(studio, requested, "/export")
     fields.set_visibility(bool(name))
     if not name or not (steps := runs.saved_steps(name)):
-        notice((name and runs.overview(name).problem) or "There are no weights until a run has saved some.", "info")
+        problem = name and runs.overview(name).problem
+        notice(problem or "There are no weights until a run has saved some.", "error" if problem else "info")
         return
-    best = runs.overview(name).summary.best_step
-    formats = dict(_WEIGHT_FORMATS)
+    best, folder = runs.overview(name).summary.best_step, str(runs.folder(name))
+    formats = dict(WEIGHT_FORMATS)
     if _is_full_fine_tuning(studio, name):
         del formats["adapter"]
     with fields:
@@ -54,75 +68,123 @@ def _draw_weights(studio: Studio, requested: str) -> None:
         with labeled("Format"):
             target = dropdown("Format", formats, "hf")
         with labeled("Precision"):
-            dtype = dropdown("Precision", _DTYPES, "")
+            precision = dropdown("Precision", [_AUTOMATIC, *GGUF_TYPE_OF_DTYPE], _AUTOMATIC)
+    text(_PRECISION_HELP, "help")
 
     def offer_precisions() -> None:
-        dtype.set_options(_GGUF_TYPES if target.value in GGUF_TARGETS else _DTYPES, value="")
-        dtype.set_enabled(target.value != "adapter")
+        types = GGUF_TYPES if target.value in GGUF_TARGETS else () if target.value == "adapter" else GGUF_TYPE_OF_DTYPE
+        precision.set_options([_AUTOMATIC, *types], value=precision.value if precision.value in types else _AUTOMATIC)
+        precision.set_enabled(bool(types))
+
+    async def arguments() -> Arguments:
+        key = "quantize" if target.value in GGUF_TARGETS else "dtype"
+        chosen = {} if precision.value == _AUTOMATIC else {key: precision.value}
+        return {"name": folder, "step": str(step.value), **chosen}
 
     target.on_value_change(offer_precisions)
-
-    async def arguments() -> list[str]:
-        flag = "--quantize" if target.value in GGUF_TARGETS else "--dtype"
-        precision = [f"{flag}={dtype.value}"] if dtype.value else []
-        return [str(runs.folder(name)), f"--step={step.value}", *precision]
-
-    _draw_export_button(studio, Path(name).name, target, arguments, "Replace an earlier export")
+    _ExportControls(studio.weights_exporter, target, lambda: folder, arguments)
 
 
 def _draw_job(studio: Studio) -> None:
-    draft = studio.draft
+    draft, runs = studio.draft, studio.runs
+    recipes = {"": f"{draft.file.name}, in the editor"} | {name: f"The run {name}" for name in runs.names()}
     with box("fields"):
         with labeled("Recipe"):
-            link(draft.file.name, "/recipe", "button mono")
+            source = dropdown("Recipe", recipes, "")
         with labeled("Trainer"):
             target = dropdown("Trainer", _TRAINERS, "verl")
         with labeled("Machine"):
             machine_picker(studio)
+        with labeled("Overrides"):
+            overrides = text_input("Overrides", placeholder="such as tuning.method=full")
     form = RecipeForm(draft, lambda: form.refresh())
     form.refresh()
-    form.draw_keys(key_named("export").children())
+    with box("stack") as keys:
+        form.draw_keys(key_named("export").children())
 
-    async def arguments() -> list[str]:
-        if not await confirm_runnable(draft):
-            return []
-        file = str(studio.runs.launcher.write_recipe(".export", draft.require_recipe()))
-        return [file, f"--machine={studio.machine}"] if studio.machine else [file]
+    def recipe_name() -> str:
+        return str(runs.folder(source.value) if source.value else draft.file)
 
-    force_label = "Force: replace an earlier export, and accept the changes that the trainer needs"
-    _draw_export_button(studio, draft.file.stem, target, arguments, force_label)
+    async def arguments() -> Arguments | None:
+        given = {"name": recipe_name(), "machine": studio.machine, "accept_changes": accept.value}
+        given["overrides"] = split_overrides(overrides.value, "Overrides")
+        if not source.value:
+            if form.has_mistakes:
+                raise InputError("A field has an error.", remedy="Fix it here or on the Recipe page, and export again.")
+            return given | {"recipe_text": draft.text} if await confirm_runnable(draft) else None
+        if code := runs.untrusted_code(source.value):
+            if not await confirm("Run this recipe's code?", _UNTRUSTED, "Trust it", code):
+                return None
+            given["name"] = str(runs.file(source.value, "recipe.yaml"))
+        return given
+
+    def on_choice() -> None:
+        keys.set_visibility(not source.value)
+        accept.set_value(False)  # It was ticked for another list of changes.
+        controls.show_default()
+
+    controls = _ExportControls(studio.job_exporter, target, recipe_name, arguments)
+    with controls.options:
+        accept = ui.checkbox(ACCEPT_LABEL).props("dense")
+    source.on_value_change(on_choice)
+    target.on_value_change(on_choice)
 
 
-def _draw_export_button(
-    studio: Studio, stem: str, target: ui.select, arguments: Callable[[], Awaitable[list[str]]], force_label: str
-) -> None:
-    """Draw the output folder and the Export button. If `arguments` returns nothing, the export is canceled."""
+class _ExportControls:
+    """The destination, the Export button and the outcome. If `arguments` returns None, nothing is exported."""
 
-    def default_folder() -> str:
-        return printable(f"exports/{stem}-{target.value}")
+    def __init__(
+        self,
+        exporter: Exporter,
+        target: ui.select,
+        name: Callable[[], str],
+        arguments: Callable[[], Awaitable[Arguments | None]],
+    ) -> None:
+        self._exporter, self._target, self._name, self._arguments = exporter, target, name, arguments
+        with labeled("Destination"):
+            self._out = text_input("Destination")
+            self._help = text("", "help")
+        with box("line"):
+            with box("stack tight grow") as self.options:
+                self._replace = ui.checkbox(REPLACE_LABEL).props("dense")
+            self._button = button("Export", self._export, "ios_share", "primary")
+        self._status = Region(_draw_status, "stack")
+        target.on_value_change(self.show_default)
+        self.show_default()
+        self._refresh()
+        ui.timer(_POLL_SECONDS, self._refresh)
 
-    async def export() -> None:
-        if not (given := await arguments()):
-            return
-        start.disable()
-        with result.clear():
-            spinner("Exporting")
-        flags = [f"--to={target.value}", f"--out={out.value.strip() or default_folder()}"]
-        if force.value:
-            flags.append("--force")
-        succeeded, output = await run_command("export", *given, *flags, env=studio.runs.launcher.environment(".export"))
-        start.enable()
-        with result.clear():
-            notice("Exported." if succeeded else "The export failed.", "good" if succeeded else "error")
-            text(output, "code").set_visibility(bool(output))
+    def show_default(self) -> None:
+        self._out.props["placeholder"] = printable(default_destination(self._name(), self._target.value))
+        or_file = ", or a file such as model.gguf" if self._target.value == "gguf" else ""
+        self._help.set_text(f"A new or empty folder on the studio's machine{or_file}.")
 
-    with labeled("Folder"):
-        out = text_input("Folder", placeholder=default_folder())
-    target.on_value_change(lambda: out.props.update(placeholder=default_folder()))
-    with box("line"):
-        force = ui.checkbox(force_label).props("dense").classes("grow")
-        start = button("Export", export, "ios_share", "primary")
-    result = box("stack")
+    async def _export(self) -> None:
+        if given := await self._arguments():
+            out = self._out.value.strip() or None
+            self._exporter.start(**given, to=self._target.value, out=out, force=self._replace.value)
+            self._refresh()
+
+    def _refresh(self) -> None:
+        self._button.set_enabled(not self._exporter.status.is_running)
+        self._status.show(self._exporter.status)
+
+
+def _draw_status(status: ExportStatus) -> None:
+    if status.is_running:
+        spinner("Exporting" if status.fraction is None else f"Exporting: {status.fraction:.0%} written")
+        if status.fraction is not None:
+            progress_bar(status.fraction)
+    elif status.error:
+        notice(f"Nothing was exported. {in_page_words(status.error)}")
+    elif status.lines:
+        headline, *details = status.lines
+        if status.warnings:
+            notice(f"Exported, but with {plural(len(status.warnings), 'warning')}.", "warning")
+            for warning in status.warnings:
+                notice(in_page_words(warning), "warning")
+        notice(headline, "info" if status.warnings else "good")
+        text("\n".join(map(in_page_words, details)), "code")
 
 
 def _is_full_fine_tuning(studio: Studio, name: str) -> bool:

@@ -1,36 +1,19 @@
 """Searches `samples.jsonl` for groups, newest first. The file is ordered by step, so it needs no index."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from pydantic import BaseModel, ValidationError
-
-from trimtab.core.agent_calls import CallRecord
+from trimtab.studio.run_reader.sample_line import SampleLine, SearchScope
 from trimtab.studio.run_reader.tail import parse_line
 
 _BLOCK_BYTES = 2**18
 _MAX_BYTES_PER_CALL = 2**23
 _MAX_GROUP_SIZE = 1024
-
-
-class SampleLine(BaseModel):
-    """One line of `samples.jsonl`: a completion, with its rewards."""
-
-    step: int
-    group: int = 0
-    task_id: Any = None
-    prompt: Any = None
-    completion: str = ""
-    messages: list[dict[str, Any]] | None = None
-    calls: list[CallRecord] = []
-    reward: float | None = None
-    rewards: dict[str, Any] | None = None
-    advantage: float | None = None
-    finish_reason: str | None = None
-    error: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,16 +25,24 @@ class SampleFilter:
     min_reward: float | None = None
     max_reward: float | None = None
     finish_reason: str | None = None  # Also `error`, for an episode that its environment could not finish.
-    text: str = ""  # It is searched for in the completion, ignoring case.
-    rewards_differ: bool = False
+    source: str | None = None
+    text: str = ""
+    scope: SearchScope = "anywhere"
+    rewards_differ: bool = False  # Among the completions that were scored.
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str] | None:
+        """Finds `text` in any case, as its one group."""
+        return re.compile(f"({re.escape(self.text)})", re.IGNORECASE) if self.text else None
 
     def matches(self, sample: SampleLine) -> bool:
-        reward = sample.reward
+        reward, pattern = sample.reward, self.pattern
         return (
             (self.min_reward is None or (reward is not None and reward >= self.min_reward))
             and (self.max_reward is None or (reward is not None and reward <= self.max_reward))
             and self.finish_reason in (None, "error" if sample.error else sample.finish_reason)
-            and (not self.text or self.text.casefold() in sample.completion.casefold())
+            and self.source in (None, sample.source)
+            and (not pattern or any(pattern.search(text) for _, text in sample.texts(self.scope)))
         )
 
 
@@ -80,7 +71,7 @@ def search_samples(path: Path, conditions: SampleFilter, count: int, before: int
         for start, line in _lines_backwards(file, end):
             if not line.endswith(b"\n"):
                 page.has_half_line = True
-            elif not (sample := _parse_sample(line)):
+            elif not (sample := SampleLine.parse(line)):
                 page.damaged_lines += not line.isspace()
             elif sample.step < (conditions.first_step or 0):
                 break
@@ -98,17 +89,10 @@ def search_samples(path: Path, conditions: SampleFilter, count: int, before: int
 
 
 def _finish_group(group: list[SampleLine], conditions: SampleFilter, page: SearchPage) -> None:
-    rewards_differ = len({sample.reward for sample in group}) > 1
+    rewards_differ = len({f"{sample.reward + 0.0:.12g}" for sample in group if sample.reward is not None}) > 1
     if any(map(conditions.matches, group)) and (rewards_differ or not conditions.rewards_differ):
         page.groups.append(group[::-1])
     group.clear()
-
-
-def _parse_sample(line: bytes) -> SampleLine | None:
-    try:
-        return SampleLine.model_validate(parse_line(line))
-    except ValidationError:
-        return None
 
 
 def _end_of_step(file: BinaryIO, size: int, step: int) -> int:

@@ -1,4 +1,4 @@
-"""The basic UI elements. All text from a user, a model or a run folder is shown through `text`, never as HTML."""
+"""The basic UI elements. All text from a user, a model or a run folder is shown through `text`, or escaped."""
 
 import html
 import inspect
@@ -75,16 +75,20 @@ def icon_button(label: str, action: Callable[[], Any], icon: str) -> ui.button:
 
 
 def notify_errors(action: Callable[[], Any]) -> Callable[[], Awaitable[None]]:
-    """Wrap a user's action so that a `TrimtabError` from it is shown as a notification."""
+    """Wrap a user's action so that a `TrimtabError` from it is shown as a notification, until the next action."""
 
     async def run() -> None:
         client = ui.context.client
+        if (earlier := client.storage.pop("error", None)) and not earlier.is_deleted:
+            earlier.dismiss()
         try:
             if inspect.iscoroutine(result := action()):
                 await result
         except TrimtabError as error:
             with client:
-                ui.notify(printable(str(error)), type="negative", multi_line=True, close_button="Close", timeout=0)
+                client.storage["error"] = ui.notification(
+                    printable(str(error)), type="negative", multi_line=True, close_button="Close", timeout=None
+                )
 
     return run
 
