@@ -15,6 +15,7 @@ from rich.console import Console
 from tests.runs_support import checkpoints, summary
 from trimtab.cli import main
 from trimtab.cli.display import LiveView, sparkline
+from trimtab.cli.generate_view import RowBar
 from trimtab.commands.check_rollouts import showing_priority
 from trimtab.core.progress import StepView
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
@@ -104,6 +105,14 @@ def test_the_live_view_answers_whether_it_is_learning_and_shows_text_as_text():
     view.set_activity(None)
     assert all(part in screen.getvalue() for part in ("3/9, about ", " left", "▁█", "0.00 → 1.00", SHOWN))
     assert "signal 50%, 4 tokens/s" in screen.getvalue()
+
+
+def test_the_row_bar_shows_the_activity_and_then_the_rows():
+    screen = io.StringIO()
+    view = RowBar(Console(file=screen, force_terminal=True, force_interactive=True, width=100, color_system=None))
+    with view.showing("Loading the model"):
+        view.show_rows(3, 9, 0)
+    assert "Loading the model" in screen.getvalue() and "3/9 rows" in screen.getvalue()
 
 
 def test_a_sparkline_averages_what_does_not_fit():

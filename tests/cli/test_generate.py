@@ -81,6 +81,15 @@ def test_rows_keep_their_order_and_columns_and_get_the_greedy_answer(tiny, stock
     assert generate() == (0, "out.jsonl is complete already, with 5 rows.\n")
 
 
+def test_a_sources_own_column_is_found_below_a_title_which_is_mentioned_once(tiny, generate):
+    sources = [{"path": f"/gone/{name}.csv", "columns": {"prompt": name}} for name in ("Review", "Ticket")]
+    make_run(tiny(), "mixed", recipe={"data": {"train": sources}, "sampling": {"max_new_tokens": 2}})
+    Path("in.csv").write_text("Open tickets\n\nTicket,n\nOne,1\n")
+    status, shown = generate(data="in.csv", model="mixed")
+    assert (status, shown.count("the header is on line 3")) == (0, 1)
+    assert [(row["Ticket"], row.get("error")) for row in read()] == [("One", None)]
+
+
 def test_equal_prompts_are_sampled_once_under_greedy_decoding(generate, monkeypatch):
     sample, requests = BuiltinSampler.generate, []
     monkeypatch.setattr(BuiltinSampler, "generate", lambda *both: requests.append(both[1]) or sample(*both))

@@ -21,6 +21,11 @@ _HARMONY_RECIPIENT = re.compile(r"\bto=([^\s<]*)")
 _GEMMA_CHANNEL = re.compile(r"<\|channel>[a-z]*(.*?)(<channel\|>|\Z)", re.DOTALL)
 
 
+def with_plain_calls(text: str) -> str:
+    """Spell the tool calls in a result of `from_harmony` without their special tokens."""
+    return text.replace(HARMONY_CALL, "to=").replace("<|message|>", " ")
+
+
 def from_harmony(completion: str) -> str:
     """Convert a completion in gpt-oss's Harmony format, which is a series of messages that each have a header.
 

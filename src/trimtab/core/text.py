@@ -32,6 +32,11 @@ def find_partial(text: str, needles: Iterable[str]) -> int:
     return first
 
 
+def cut_after_first(text: str, needles: Iterable[str]) -> str:
+    """Return the text up to the end of the needle that ends first, or all of it if it has none."""
+    return text[: min((text.index(needle) + len(needle) for needle in needles if needle in text), default=len(text))]
+
+
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 

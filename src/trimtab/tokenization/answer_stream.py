@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from trimtab.core.reasoning_tags import HARMONY_CALL
+from trimtab.core.reasoning_tags import with_plain_calls
 from trimtab.core.records import FinishReason, Ids, SampledToken
-from trimtab.core.text import find_partial
+from trimtab.core.text import cut_after_first, find_partial
 from trimtab.tokenization.chat_tokenizer import ChatTokenizer
 from trimtab.tokenization.tool_parsers import Call, MalformedCallError
 
@@ -105,12 +105,12 @@ class AnswerReader:
     def _newly_readable(self, *, is_last: bool) -> str:
         raw, reasoning = self._raw, self.tokenizer.reasoning
         if is_last:
-            raw = raw[: min((raw.index(s) + len(s) for s in self._format.last_strings if s in raw), default=len(raw))]
+            raw = cut_after_first(raw, self._format.last_strings)
         elif reasoning.is_channel and "to=".startswith(raw.lstrip()):  # This may become the header of gpt-oss's call.
             return ""
         text = reasoning.readable(raw)
         if reasoning.is_channel and not self._format.tools:
-            text = text.replace(HARMONY_CALL, "to=").replace("<|message|>", " ")
+            text = with_plain_calls(text)
         new, self._num_read = text[self._num_read :], max(self._num_read, len(text))
         return new
 

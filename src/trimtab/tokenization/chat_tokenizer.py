@@ -13,8 +13,9 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from trimtab.core.errors import InputError
-from trimtab.core.reasoning_tags import HARMONY_CALL
+from trimtab.core.reasoning_tags import with_plain_calls
 from trimtab.core.records import Ids, Image, Message, ModelInput, Prompt, Row, Task
+from trimtab.core.text import cut_after_first
 from trimtab.data.errors import RowError
 from trimtab.data.messages import as_messages, images_in, text_of
 from trimtab.models.files import ModelFiles, read_json
@@ -276,10 +277,10 @@ class ChatTokenizer:
         if self._kept_tokens:
             text = self.reasoning.readable(self.decode([token for token in kept if token not in self._skipped_ids]))
             if self.reasoning.is_channel:
-                text = text.replace(HARMONY_CALL, "to=").replace("<|message|>", " ")
+                text = with_plain_calls(text)
         else:
             text = self.hf_tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text[: min((text.index(string) + len(string) for string in stop if string in text), default=len(text))]
+        return cut_after_first(text, stop)
 
     def hidden_ids(self, *, with_calls: bool) -> set[int]:
         """Return the special tokens that are no part of an answer's text, or of its tool calls."""

@@ -55,10 +55,10 @@ class CsvFile(TextTable):
         self._header = preview[0]
         self._skips_spaces = _has_spaces_after_separators(preview)
         self._names = column_names(next(self._records(self._header.offset, self._header.line)), self)
-
-    def scan(self) -> Iterator[ScannedRow]:
         if self._header.line > 1:
             log.info("%s: the header is on line %d; what is above it is not read.", self.path, self._header.line)
+
+    def scan(self) -> Iterator[ScannedRow]:
         for record in islice(self._records(self._header.offset, self._header.line), 1, None):
             if self._separator == "\t" and self._quoted is None and self._may_span_rows(record):
                 raise self.error(
