@@ -10,7 +10,7 @@ from rich.text import Text
 from trimtab.commands.check_report import CheckReport, RowText, Span
 from trimtab.core.records import Episode
 from trimtab.core.text import excerpt, format_number, printable
-from trimtab.data.messages import MessageContent, content_parts
+from trimtab.data.messages import shown_text
 from trimtab.recipe.variables import Secrets
 
 _SHOWN_AT_EACH_END = 2
@@ -83,7 +83,7 @@ def show_row(console: Console, row: RowText, secrets: Secrets, source: str = "")
 
 def _question(group: Sequence[Episode]) -> str:
     messages = (e.messages[e.turns[0].message - 1 if e.turns else -2] for e in group if e.turns or not e.error)
-    return next((_as_text(message["content"]) for message in messages), f"Task {group[0].task.id}")
+    return next((shown_text(message["content"]) for message in messages), f"Task {group[0].task.id}")
 
 
 def _answer(episode: Episode) -> str:
@@ -96,10 +96,6 @@ def _answer(episode: Episode) -> str:
         calls = [f"{f['name']}({json.dumps(f['arguments'], ensure_ascii=False)[1:-1]})" for f in functions]
         pieces += calls or [message["content"]]
     return " → ".join(pieces) or episode.text
-
-
-def _as_text(content: MessageContent) -> str:
-    return " ".join(part.get("text", "[image]") for part in content_parts(content))
 
 
 def _mark_learned(spans: Sequence[Span], secrets: Secrets) -> Text:

@@ -14,7 +14,7 @@ from trimtab.commands.eval_run import ReadyModel, held_out_scan, ready_on_same_r
 from trimtab.commands.trained_rows import TrainedRows
 from trimtab.core.progress import Progress
 from trimtab.core.records import Task
-from trimtab.data.messages import MessageContent, as_messages, content_parts
+from trimtab.data.messages import as_messages, shown_text
 from trimtab.data.parsed_rows import ChatRow, Document, ParsedRow
 from trimtab.evaluation.changed_rows import row_changes
 from trimtab.evaluation.comparison import MIN_DISTINCT_INPUTS, ScoreComparison, compare_scores
@@ -144,10 +144,6 @@ def _prompt_and_answer(row: ParsedRow) -> tuple[str, str | None]:
         assert isinstance(row, ChatRow)
         chat = row.conversations[0]
         turn = chat.answer_turns[-1]
-        messages, answer = chat.messages[:turn], _text(chat.messages[turn]["content"])
+        messages, answer = chat.messages[:turn], shown_text(chat.messages[turn]["content"])
     question = next((message for message in reversed(messages) if message["role"] != "assistant"), messages[-1])
-    return _text(question["content"]), answer
-
-
-def _text(content: MessageContent) -> str:
-    return " ".join(part.get("text", "[image]") for part in content_parts(content))
+    return shown_text(question["content"]), answer

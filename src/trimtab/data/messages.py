@@ -63,6 +63,11 @@ def content_parts(content: MessageContent) -> list[ContentPart]:
     return content
 
 
+def shown_text(content: MessageContent) -> str:
+    """Return the text of a message for a person to read, with `[image]` in place of each image."""
+    return " ".join(part.get("text", "[image]") for part in content_parts(content))
+
+
 def text_of(content: MessageContent) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
