@@ -20,10 +20,10 @@ from trimtab.studio.worker import TaskWorker
 TEXT = "# Mine.\nmodel: org/small  # é\ndata: {train: rows.jsonl}\nreward: exact\n"
 
 
-def test_runs_are_found_at_any_depth_but_not_within_a_run():
-    for name in ("runs/a", "runs/sweep/b", "runs/a/inner", "runs/.hidden"):
+def test_runs_are_found_at_any_depth_but_not_among_a_runs_own_files():
+    for name in ("runs/a", "runs/sweep/b", "runs/a/inner", "runs/a/set-aside/1", "runs/.hidden"):
         make_run(name)
-    assert sorted(RunIndex("runs").names()) == ["a", "sweep/b"]
+    assert sorted(RunIndex("runs").names()) == ["a", "a/inner", "sweep/b"]
     assert RunIndex("nowhere").names() == []
 
 

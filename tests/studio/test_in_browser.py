@@ -62,7 +62,7 @@ def test_edit_plan_start_watch_stop_resume_export_and_chat(visit, tiny, no_run_l
     page, _ = visit("mine.yaml")
     expect_text(page, ".run", "running")
     page.get_by_role("link", name="first").click()
-    expect_text(page, ".chart", "Held-out score")
+    expect_text(page, ".chart", "Held-out reward")
     press(page, "Stop")
     expect_text(page, ".pill", "interrupted")
     done = summary("runs/first")["steps"]
@@ -147,3 +147,6 @@ def test_a_start_that_is_refused_says_why(visit, no_run_left):
     confirm(page, "Start")
     expect_text(page, ".pill", "failed")
     expect_text(page, ".notice", "absent.jsonl")
+    page.wait_for_function("window.did_handshake")
+    press(page, "Remove from the list")
+    expect_text(page, ".empty", "No runs yet")

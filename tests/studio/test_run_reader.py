@@ -125,6 +125,9 @@ def test_a_run_is_running_only_while_a_process_holds_its_folder():
         assert read_overview(folder).state == "starting"
         summary.touch()
         assert (read_overview(folder).state, read_overview(folder).holder.process.pid) == ("running", os.getpid())
+        summary.write_text(summary.read_text().replace("running", "interrupted"))
+        assert read_overview(folder).state == "exiting"
+        summary.write_text(summary.read_text().replace("interrupted", "running"))
     (folder / ".owner").write_text(note)  # As after a kill, when the number has passed to another program.
     assert (read_overview(folder).state, read_overview(folder).holder) == ("killed", None)
 

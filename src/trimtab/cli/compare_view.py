@@ -9,7 +9,7 @@ from trimtab.commands.eval_results import ChangedRow, ComparedModel
 from trimtab.core.records import EvalResult
 from trimtab.core.text import excerpt, format_number, plural, printable
 from trimtab.evaluation.changed_rows import change_labels
-from trimtab.evaluation.format import VERDICT_WORDS, describe_left_out, other_metric_name
+from trimtab.evaluation.format import VERDICT_WORDS, describe_left_out, other_metric_name, score_spec
 
 _VERDICT_STYLES = {"better": "green", "worse": "red"}
 
@@ -76,6 +76,7 @@ def _cells(model: ComparedModel, others: Sequence[str]) -> list[Text]:
 
 
 def _with_interval(score: EvalResult, spec: str) -> Text:
+    spec = score_spec(score, spec)
     interval = f" ({score.interval[0]:{spec}} to {score.interval[1]:{spec}})" if score.interval else ""
     return Text.assemble(format_number(score.mean, spec), (interval, "dim"))
 

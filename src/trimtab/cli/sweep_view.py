@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from textwrap import indent
@@ -14,18 +13,13 @@ from rich.text import Text
 
 from trimtab.cli.display import LiveSpinner, open_screen
 from trimtab.commands.sweep_scheduler import SweepProgress
-from trimtab.core.text import format_number, plural, printable
-from trimtab.sweeps.grid import describe_values
+from trimtab.core.text import plural, printable
+from trimtab.sweeps.format import failures_by_error, figure_columns, sweep_title
 from trimtab.sweeps.messages import StepsDone
-from trimtab.sweeps.table import SettingRow, SweepTable
+from trimtab.sweeps.table import SweepTable
 
 _BAR_WIDTH = 20
-_STANDINGS = {
-    "best": ("best", "green"),
-    "top": ("best mean", ""),
-    "within_noise": ("within noise", ""),
-    "worse": ("worse", "red"),
-}
+_STYLES = {"": "", "muted": "dim", "strong": "bold", "good": "green", "warning": "yellow", "error": "red"}
 
 
 def open_sweep_display() -> tuple[logging.Handler, SweepProgress]:
@@ -60,20 +54,14 @@ def show_sweep_table(table: SweepTable, *, was_restarted: bool) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
-    order = ", where lower is better" if table.lower_is_better else ""
-    title = f"The held-out {table.metric or 'score'} after training{order}"
-    console.print(Text(printable(f"\n{title}"), style="bold"))
+    console.print(Text(printable(f"\n{sweep_title(table)}"), style="bold"))
     _show_rows(console, table)
     console.print()
     console.print(Text(printable(table.conclusion), style="bold"))
     for note in table.notes:
         console.print(Text(printable(note)))
 
-    failed: dict[str, list[str]] = {}
-    for run in table.runs:
-        if run.state == "failed":
-            failed.setdefault(run.error or "", []).append(describe_values(run.values))
-    for error, names in failed.items():
+    for error, names in failures_by_error(table).items():
         console.print(Text(printable("\n".join(["", *(f"Failed: {name}" for name in names)])), style="red"))
         console.print(Text(printable(indent(error, "  "))), soft_wrap=True)
     if unfinished := sum(run.state != "finished" for run in table.runs):
@@ -89,19 +77,10 @@ def show_sweep_table(table: SweepTable, *, was_restarted: bool) -> None:
 def _show_rows(console: Console, table: SweepTable) -> None:
     """Print a line per setting, without the columns that are empty. Those that do not fit follow in a second table."""
     rows = table.rows
-    spec = _number_format(rows)
     figures = {
-        "Metric": [Text(_one_line(row.metric or "") if table.metric is None else "") for row in rows],
-        "Seeds": [Text(str(row.count)) for row in rows],
-        "Before": [_figure(row.before, spec, "dim") for row in rows],
-        "Mean": [Text(format_number(row.mean, spec), style="bold") for row in rows],
-        "Std": [_figure(row.std, spec) for row in rows],
-        "Range": [_range(row, spec) for row in rows],
-        "Verdict": [_verdict(row) for row in rows],
+        _one_line(title): [Text(_one_line(cell.text), style=_STYLES[cell.emphasis]) for cell in cells]
+        for title, cells in figure_columns(table).items()
     }
-    for source in dict.fromkeys(name for row in rows for name in row.sources):
-        figures[f"{_one_line(source)} mean"] = [_figure(row.sources.get(source), spec) for row in rows]
-    figures = {title: cells for title, cells in figures.items() if any(cells)}
     values = {key: [Text(_one_line(row.values.get(key, ""))) for row in rows] for key in rows[0].values}
 
     def width(columns: Mapping[str, Sequence[Text]]) -> int:
@@ -143,32 +122,6 @@ def _show_columns(
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text)
-
-
-def _number_format(rows: Sequence[SettingRow]) -> str:
-    """Use more digits than usual if the means would otherwise look equal, or all look like zero."""
-    means = {row.mean for row in rows if row.mean is not None}
-    is_enough = (
-        digits for digits in (3, 4, 5) if len({round(mean, digits) for mean in means | {0}}) == len(means | {0})
-    )
-    return f".{next(is_enough, 3)}f"
-
-
-def _figure(value: float | None, spec: str, style: str = "") -> Text:
-    return Text("" if value is None else format(value, spec), style=style)
-
-
-def _range(row: SettingRow, spec: str) -> Text:
-    scores = [run.score for run in row.runs if run.score is not None]
-    return Text(f"{min(scores):{spec}} to {max(scores):{spec}}" if len(scores) > 1 else "", style="dim")
-
-
-def _verdict(row: SettingRow) -> Text:
-    if row.standing:
-        return Text(*_STANDINGS[row.standing])
-    states = Counter(run.state for run in row.runs if run.state != "finished")
-    text = ", ".join(f"{count} {state}" for state, count in states.items())
-    return Text(_one_line(text), style="red" if "failed" in states else "yellow")
 
 
 def _one_line(text: str) -> str:

@@ -1,5 +1,6 @@
-"""Words held-out scores and their changes for the log."""
+"""Words held-out scores and their changes for the terminal and the studio."""
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
@@ -13,6 +14,7 @@ from trimtab.evaluation.samples import SampleLine
 from trimtab.evaluation.stats import direction
 
 VERDICT_WORDS = {"better": "better", "worse": "worse", "inconclusive": "may be chance", None: "none"}
+_MAX_DECIMALS = 8
 
 
 def score_label(score: EvalResult, metric: str) -> str:
@@ -50,8 +52,16 @@ def describe_left_out(score: EvalResult, samples: Iterable[SampleLine]) -> str |
     return f"This score leaves out {' and '.join(parts)}."
 
 
+def score_spec(score: EvalResult, spec: str = ".3f") -> str:
+    """Return the format for a score and its interval. If all are below 0.01, it has the decimals for two digits."""
+    largest = max(abs(value or 0.0) for value in (score.mean, *(score.interval or ())))
+    decimals = 1 - math.floor(math.log10(largest)) if 0 < largest < 0.01 else 3
+    return spec.replace(".3f", f".{decimals}f") if decimals <= _MAX_DECIMALS else spec
+
+
 def describe_score(score: EvalResult, spec: str = ".3f", *, with_rows: bool = True) -> str:
     """Return a text such as "0.250 (95% interval 0.160 to 0.368, 64 rows)". `spec` is the format of the numbers."""
+    spec = score_spec(score, spec)
     details = []
     if score.interval:
         details.append(f"95% interval {score.interval[0]:{spec}} to {score.interval[1]:{spec}}")
@@ -75,6 +85,12 @@ def describe_source_means(score: EvalResult) -> str:
 
 def source_table(score: EvalResult, comparison: ScoreComparison | None) -> list[str]:
     """Return the lines of a table with each named source's score, and its change if there is a `comparison`."""
+    table, notes = source_cells(score, comparison)
+    return [*aligned_lines(table), *(f"  {note}" for note in notes)] if score.by_source else []
+
+
+def source_cells(score: EvalResult, comparison: ScoreComparison | None) -> tuple[list[list[str]], list[str]]:
+    """Return the rows of `source_table`, starting with its header, and the notes that go under it."""
     changes = comparison.by_source if comparison else {}
     title = score.metric[0].upper() + score.metric[1:]
     table = [["Source", f"{title} (95% interval)", *(["Change", "Verdict"] if changes else [])]]
@@ -87,8 +103,8 @@ def source_table(score: EvalResult, comparison: ScoreComparison | None) -> list[
             else:
                 table[-1] += [_with_interval(compared.change, "+.3f"), VERDICT_WORDS[compared.verdict]]
             if compared.caveat and comparison and compared.caveat != comparison.caveat:
-                notes.append(f'  There is no verdict on "{name}": {compared.caveat}.')
-    return [*aligned_lines(table), *notes] if score.by_source else []
+                notes.append(f'There is no verdict on "{name}": {compared.caveat}.')
+    return table, notes
 
 
 def aligned_lines(table: Sequence[Sequence[str]]) -> list[str]:
@@ -98,6 +114,7 @@ def aligned_lines(table: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _with_interval(score: EvalResult, spec: str) -> str:
+    spec = score_spec(score, spec)
     interval = f" ({score.interval[0]:{spec}} to {score.interval[1]:{spec}})" if score.interval else ""
     return format_number(score.mean, spec) + interval
 
@@ -116,7 +133,7 @@ def describe_change(change: EvalResult) -> str:
     """Return the sentence for a paired change that `compare_scores` has given a verdict."""
     if not change.mean:
         return f"The held-out {change.metric} did not change."
-    size = format(abs(change.mean), ".3f" if abs(change.mean) >= 0.001 else ".1g")
+    size = format(abs(change.mean), score_spec(change) if abs(change.mean) >= 0.001 else ".1g")
     moved = f"The held-out {change.metric} {'rose' if change.mean > 0 else 'fell'} by {size}"
     if change.interval is None:
         return f"{moved}, which may be chance: there is only one distinct held-out row."

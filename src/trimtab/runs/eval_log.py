@@ -33,7 +33,7 @@ class EvalLog:
         self.digest = _digest(self.record)
 
     def read(self) -> dict[int, EvalResult]:
-        return {line["step"]: _parse_score(line) for line in self._lines() if line.get("record") == self.record}
+        return {line["step"]: parse_eval_line(line) for line in self._lines() if line.get("record") == self.record}
 
     def line(self, step: int) -> dict[str, Any] | None:
         """Return a step's line as it is in the file, or None if the step has no score."""
@@ -109,15 +109,15 @@ def _digest(record: Mapping[str, str]) -> str:
     return f"{zlib.crc32(json.dumps(dict(record), sort_keys=True).encode()):08x}"
 
 
-def _parse_score(line: Mapping[str, Any]) -> EvalResult:
-    same_names = ("values", "weights", "record", "on_training_rows", "unscored_shares", "extremes")
+def parse_eval_line(line: Mapping[str, Any]) -> EvalResult:
+    """Return the score on a line of `evals.jsonl`. The lines of the first release lack some of the keys."""
+    same_names = ("values", "weights", "record", "on_training_rows", "unscored_shares", "extremes", "units")
     return replace(
         _parse_summary(line, line["metric"]),
         is_loss=line["lower_is_better"],
-        units=line.get("units", ()),
         row_sources=line.get("row_sources", ()),
         by_source={name: _parse_summary(part, line["metric"]) for name, part in line.get("sources", {}).items()},
-        **{name: line[name] for name in same_names},
+        **{name: line[name] for name in same_names if name in line},
     )
 
 

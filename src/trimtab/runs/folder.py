@@ -22,6 +22,8 @@ _SUMMARY_BACKUP = ".summary.json.copy"
 _KEYS_THAT_CHANGE_EVERY_STEP = {"steps", "peak_bytes", "warnings"}
 _LEFTOVERS = (".summary.json.partial", _SUMMARY_BACKUP, f".{_SUMMARY_BACKUP}.partial")
 ALLOWED_IN_NEW_FOLDER = {*LOCK_FILES, *_LEFTOVERS, ".DS_Store", ".gitkeep", ".gitignore"}
+OWN_SUBFOLDERS = ("model", "checkpoints", "images", "tensorboard", "wandb", "set-aside")
+"""The folders that a run writes within its own. Any other folder there may hold another run."""
 
 
 class FormatError(InputError):
@@ -68,12 +70,8 @@ class RunFolder:
             if summary["format"] < current_format():
                 with suppress(InputError):  # A run whose recipe is damaged can still be restarted.
                     self.stored_recipe()
-        elif self.path.is_dir():
-            others = sorted({path.name for path in self.path.iterdir()} - ALLOWED_IN_NEW_FOLDER)
-            if others:
-                names = ", ".join(others[:3])
-                problem = f"{self.path} holds other files ({names}), and no summary.json of a trimtab run."
-                raise InputError(problem, key="run.dir", remedy="Choose a new or empty folder.")
+        else:
+            self._require_free()
 
     def refuse_models(self, paths: Iterable[Path]) -> None:
         """Raise `InputError` if one of the run's input models is in this folder, where training would replace it."""
@@ -179,6 +177,17 @@ class RunFolder:
         for path in filter(Path.is_file, [*self._step_log_paths(), self.path / "recipe.yaml", self.path / "plan.json"]):
             fsync(Path(shutil.copyfile(path, to / path.name)))
         self.images.copy_to(to)
+
+    def _require_free(self) -> None:
+        """Raise `InputError` if a new run here would mix with the user's files, or with those of another run."""
+        names = {path.name for path in self.path.iterdir()} if self.path.is_dir() else set()
+        if others := sorted(names - ALLOWED_IN_NEW_FOLDER):
+            problem = f"{self.path} holds other files ({', '.join(others[:3])}), and no summary.json of a trimtab run."
+            raise InputError(problem, key="run.dir", remedy="Choose a new or empty folder.")
+        for path in (self.path, *self.path.parents):
+            if path.name in OWN_SUBFOLDERS and _is_summary(RunFolder(path.parent)._read_json("summary.json")):
+                problem = f"{path} is where the run {path.parent.name} keeps its own files."
+                raise InputError(problem, key="run.dir", remedy="Choose another folder.")
 
     def _step_log_paths(self) -> list[Path]:
         return [self.metrics.path, self.evals.path, self.samples.path, self.eval_samples.path]

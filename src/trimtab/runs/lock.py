@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from filelock import FileLock, Timeout
 from trimtab.core.errors import InputError
 
 LOCK_FILES = (".lock", ".owner")
+_WAIT_SECONDS = 0.25
+"""How long to wait for the lock, which `find_lock_holder` may have taken for an instant."""
 
 
 @contextmanager
@@ -24,7 +27,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
     try:
         created = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=_WAIT_SECONDS)
     except Timeout:
         holder = "another process"
         with suppress(OSError):
@@ -59,20 +62,44 @@ class LockHolder:
 
 
 def find_lock_holder(folder: Path) -> LockHolder | None:
-    """Return the process that holds the lock. This never tries the lock, which would refuse a run that is starting."""
+    """Return the process that holds the lock, or None if `lock_folder` would succeed. It writes nothing."""
     lock_file, owner_file = (folder / name for name in LOCK_FILES)
     try:
         with owner_file.open(encoding="utf-8", errors="replace") as file:
             owner = re.fullmatch(r"process (\d{1,9}) on (.*)", file.read(1024))
             since = os.fstat(file.fileno()).st_mtime
-        if not owner:
-            return None
-        if owner[2] == socket.gethostname():
-            with suppress(psutil.AccessDenied):
-                process = psutil.Process(int(owner[1]))
-                # The file outlives a killed process, whose pid may since have passed to another program.
-                holds_lock = any(Path(file.path) == lock_file.resolve() for file in process.open_files())
-                return LockHolder(owner[0], since, process) if holds_lock else None
-        return LockHolder(owner[0], since, None)
-    except (OSError, psutil.Error):
+    except OSError:
         return None
+    if not owner:
+        return None
+    is_out_of_sight = owner[2] != socket.gethostname()
+    if not is_out_of_sight:
+        try:
+            process = psutil.Process(int(owner[1]))
+            # The file outlives a killed process, whose pid may since have passed to another program.
+            if any(Path(file.path) == lock_file.resolve() for file in process.open_files()):
+                return LockHolder(owner[0], since, process)
+        except (OSError, psutil.Error) as error:
+            is_out_of_sight = isinstance(error, psutil.AccessDenied)
+    # A host name proves nothing: a new container has another one, and two containers may share one.
+    return LockHolder(owner[0], since, None) if _is_locked(lock_file, if_unknown=is_out_of_sight) else None
+
+
+def _is_locked(lock_file: Path, *, if_unknown: bool) -> bool:
+    """Ask the file system whether any process has the lock. A shared lock lets several readers ask at once."""
+    if sys.platform == "win32":
+        return if_unknown
+    import fcntl
+
+    try:
+        descriptor = os.open(lock_file, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would not free it if another thread has forked meanwhile.
+        finally:
+            os.close(descriptor)
+    except BlockingIOError:
+        return True
+    except OSError as error:
+        return if_unknown and not isinstance(error, FileNotFoundError)
+    return False

@@ -81,11 +81,15 @@ class SavedRun:
 
     def relocate_path(self, name: str) -> str:
         """Return a path of the stored recipe, at its new location if the whole project has been moved."""
-        origin = str(self.tree["run"]["dir"])
-        if not Path(name).is_absolute() or Path(name).exists() or Path(name).drive != Path(origin).drive:
-            return name
-        moved = os.path.normpath(self.folder.path / os.path.relpath(name, origin))
-        return moved if Path(moved).exists() else name
+        return path_after_move(name, str(self.tree["run"]["dir"]), self.folder.path)
+
+
+def path_after_move(name: str, origin: str, folder: Path) -> str:
+    """Return where a missing path is now, if it has moved along with the run that was in `origin`, now `folder`."""
+    if not Path(name).is_absolute() or os.path.exists(name) or Path(name).drive != Path(origin).drive:  # noqa: PTH110
+        return name
+    moved = os.path.normpath(folder / os.path.relpath(name, origin))
+    return moved if os.path.exists(moved) else name  # noqa: PTH110 (never raises)
 
 
 def open_run(name: str, step: str | None = None, *, verify: bool = True) -> SavedRun:

@@ -19,6 +19,7 @@ from trimtab.studio.pages.recipe import RecipePage
 from trimtab.studio.pages.run import show_run
 from trimtab.studio.pages.runs import RunsPage
 from trimtab.studio.pages.samples import show_samples
+from trimtab.studio.pages.sweep import show_sweep
 from trimtab.studio.state import Studio
 from trimtab.studio.views.frame import LOGO
 from trimtab.studio.worker import kill_task_workers
@@ -75,6 +76,10 @@ def _add_routes(studio: Studio) -> None:
     @ui.page("/compare")
     def _compare(run: Annotated[list[str] | None, Query()] = None) -> None:
         show_comparison(studio.runs, run or [])
+
+    @ui.page("/sweep")
+    def _sweep(sweep: str = "") -> None:
+        show_sweep(studio.runs, sweep)
 
     @ui.page("/samples")
     def _samples(request: Request) -> None:

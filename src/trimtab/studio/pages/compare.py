@@ -10,6 +10,7 @@ from trimtab.recipe.stored import dotted_items
 from trimtab.studio.editor.yaml_edit import inline_yaml
 from trimtab.studio.run_index import RunIndex
 from trimtab.studio.run_reader.overview import comparison_warnings
+from trimtab.studio.run_reader.scores import ScoreView
 from trimtab.studio.views.charts import COLORS, RunCharts
 from trimtab.studio.views.elements import Region, box, card, format_memory, link, notice, page_url, text
 from trimtab.studio.views.frame import frame
@@ -18,7 +19,8 @@ _Rows = dict[str, list[str]]  # Each label has one cell per run.
 
 
 def show_comparison(runs: RunIndex, requested: list[str]) -> None:
-    names = list(dict.fromkeys(requested))[: len(COLORS)]
+    distinct = list(dict.fromkeys(requested))
+    names = distinct[: len(COLORS)]
 
     def draw(results: _Rows, differences: _Rows, warnings: list[str]) -> None:
         for warning in warnings:
@@ -41,6 +43,8 @@ def show_comparison(runs: RunIndex, requested: list[str]) -> None:
         if not names:
             notice("Select two or more runs in the list of runs.", "info")
             return
+        if len(distinct) > len(names):
+            notice(f"These are the first {len(names)} of {len(distinct):,} runs. Select others in the list.", "info")
         table = Region(draw)
         charts = RunCharts(runs, names)
     ui.timer(2, refresh)
@@ -54,7 +58,7 @@ def _read_runs(runs: RunIndex, names: list[str]) -> tuple[_Rows, _Rows, list[str
     warnings = []
     for name, overview in zip(names, overviews, strict=True):
         try:
-            recipes.append(None if overview.state == "unreadable" else dict(dotted_items(runs.stored_recipe(name))))
+            recipes.append(None if overview.problem else dict(dotted_items(runs.stored_recipe(name))))
         except InputError as error:
             recipes.append(None)
             warnings.append(f"{name}: {error}")
@@ -62,11 +66,24 @@ def _read_runs(runs: RunIndex, names: list[str]) -> tuple[_Rows, _Rows, list[str
     results = {
         "State": [overview.state for overview in overviews],
         "Steps": [summary.format_steps() for summary in summaries],
-        "Held-out score": [summary.format_scores() for summary in summaries],
-        "Change": [summary.format_change() or "–" for summary in summaries],
+        **_score_rows([runs.scores(name, summary) for name, summary in zip(names, summaries, strict=True)]),
         "Peak memory": [format_memory(summary.peak_bytes) for summary in summaries],
     }
     return results, _differences(recipes), warnings
+
+
+def _score_rows(scores: list[ScoreView | None]) -> _Rows:
+    """Return each run's latest held-out score and its change, over all the rows and for each named source."""
+    rows = {
+        "Metric": [f"{view.label} ({view.direction})" if view else "–" for view in scores],
+        "Latest score": [f"{view.means} {view.when}" if view else "–" for view in scores],
+        "Change since step 0": [f"{view.change}: {view.verdict}" if view and view.change else "–" for view in scores],
+    }
+    for column, view in enumerate(scores):
+        if view:
+            for source, score, *_ in view.sources[1:]:
+                rows.setdefault(f"Score on {source}", ["–"] * len(scores))[column] = f"{score} {view.when}"
+    return rows
 
 
 def _differences(recipes: list[dict[str, Any] | None]) -> _Rows:

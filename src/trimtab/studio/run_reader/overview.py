@@ -3,17 +3,21 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from trimtab.core.text import format_number
+from trimtab.core.errors import InputError
+from trimtab.evaluation.comparison import ScoreVerdict
 from trimtab.runs.eval_log import differences_between_runs
+from trimtab.runs.folder import ALLOWED_IN_NEW_FOLDER, RunFolder
 from trimtab.runs.formats import current_format
 from trimtab.runs.lock import LockHolder, find_lock_holder
 
+_MISSING = "There is no such run. It has not started yet, or its folder has been moved or deleted."
 _MAX_SUMMARY_BYTES = 2**24
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -36,6 +40,7 @@ class SummaryView(BaseModel):
     eval_after: float | None = None
     eval_metric: str | None = None
     eval_change: _ScoreChange | None = None
+    eval_verdict: ScoreVerdict | None = None
     eval_caveat: str | None = None
     eval_record: dict[str, str] | None = None
     eval_on_training_rows: bool = False
@@ -61,33 +66,30 @@ class SummaryView(BaseModel):
             return f"{self.steps:,} (stopped early)"
         return f"{self.steps:,} / {self.total_steps:,}" if self.total_steps else "–"
 
-    def format_scores(self) -> str:
-        scores = " → ".join(format_number(score) for score in (self.eval_before, self.eval_after) if score is not None)
-        return f"{scores} on training rows" if scores and self.eval_on_training_rows else scores or "–"
-
-    def format_change(self) -> str:
-        change = self.eval_change
-        if not change or change.score is None:
-            return ""
-        if self.eval_caveat:
-            return f"{change.score:+.3f} (no verdict)"
-        interval = " (95%: {:+.2f} to {:+.2f})".format(*change.interval) if change.interval else ""
-        return f"{change.score:+.3f}{interval}"
-
 
 @dataclass(frozen=True)
 class RunOverview:
     """A run's state and summary, the process that is running it, and what is wrong with its folder."""
 
     state: str
-    """The summary's status, or else `starting`, `killed` or `unreadable`."""
+    """The summary's status, or else one of the states that docs/studio.md lists."""
     summary: SummaryView = SummaryView()  # noqa: RUF009 (it is frozen)
     holder: LockHolder | None = None
     problem: str | None = None
+    """Why there is no summary to show."""
+    failed_start: str | None = None
+    """Why the studio's latest attempt to continue this run failed. That attempt has changed nothing."""
+    is_from_backup: bool = False
+    """Whether `summary.json` is lost, so that the summary is its backup copy, as in the terminal."""
 
     @property
     def is_live(self) -> bool:
-        return self.state in ("starting", "running", "stopping")
+        return self.state in ("starting", "running", "stopping", "exiting")
+
+    @property
+    def never_began(self) -> bool:
+        """Whether the run was stopped, or failed, before it wrote anything."""
+        return self.state in ("not started", "failed") and not self.summary.status
 
 
 def read_overview(folder: Path, expected: LockHolder | None = None) -> RunOverview:
@@ -103,6 +105,10 @@ def read_overview(folder: Path, expected: LockHolder | None = None) -> RunOvervi
     except FileNotFoundError:
         if holder:
             return RunOverview("starting", holder=holder)
+        if not os.path.lexists(folder):
+            return RunOverview("missing", problem=_MISSING)
+        if _is_unwritten(folder):
+            return RunOverview("not started", problem="Stopped before it began.")
         problem = "summary.json is missing"
     except OSError as error:
         problem = f"summary.json cannot be read: {error.strerror}"
@@ -113,8 +119,25 @@ def read_overview(folder: Path, expected: LockHolder | None = None) -> RunOvervi
     else:
         if holder and written < holder.since:
             return RunOverview("starting", summary, holder)
-        return RunOverview("killed" if summary.status == "running" and not holder else summary.status, summary, holder)
+        return _overview_of(summary, holder)
+    with suppress(InputError, OSError, ValueError, RecursionError):
+        if (recovered := RunFolder.open(folder)).summary_problem and recovered.summary.get("status"):
+            return replace(_overview_of(SummaryView.model_validate(recovered.summary), holder), is_from_backup=True)
     return RunOverview("unreadable", holder=holder, problem=f"{problem}. Restore it, or remove the run's folder.")
+
+
+def _overview_of(summary: SummaryView, holder: LockHolder | None) -> RunOverview:
+    if summary.status == "running":
+        return RunOverview("running" if holder else "killed", summary, holder)
+    return RunOverview("exiting" if holder else summary.status, summary, holder)  # It cannot resume until then.
+
+
+def _is_unwritten(folder: Path) -> bool:
+    """Whether a folder has at most the lock that a run takes before it loads its model."""
+    try:
+        return {path.name for path in folder.iterdir()} <= ALLOWED_IN_NEW_FOLDER
+    except OSError:
+        return False
 
 
 def comparison_warnings(summaries: Mapping[str, SummaryView]) -> list[str]:

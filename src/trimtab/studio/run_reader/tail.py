@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,6 +34,17 @@ def parse_line(line: bytes) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) and type(record.get("step")) is int else None
+
+
+def read_end(path: Path, max_bytes: int) -> str:
+    """Return the last lines of a text file. It is "" unless the path leads to a plain file through no symbolic link."""
+    with suppress(OSError, RuntimeError):
+        if path.is_file() and path.resolve() == path:
+            with path.open("rb") as file:
+                start = file.seek(max(0, file.seek(0, os.SEEK_END) - max_bytes))
+                text = file.read(max_bytes).decode(errors="replace")
+            return (text.split("\n", 1)[-1] if start else text).strip()  # The first line may be cut.
+    return ""
 
 
 def damage_warnings(file: str, damaged_lines: int, has_half_line: bool) -> list[str]:
@@ -120,6 +133,11 @@ class MetricsTail(JsonlTail):
     def latest(self, name: str, count: int) -> list[float]:
         return self._points(name)[1, -count:].tolist()
 
+    def last_step(self, name: str) -> int | None:
+        """Return the latest step at which a metric has a value."""
+        steps = self._points(name)[0]
+        return int(steps[-1]) if len(steps) else None
+
     def curve(self, name: str, points: int) -> Curve:
         steps, values = self._points(name)
         if not len(steps):
@@ -165,27 +183,59 @@ class MetricsTail(JsonlTail):
 
 
 class EvalsTail(JsonlTail):
-    """Holds the scores and intervals of `evals.jsonl`, without the values of single rows."""
+    """Holds the scores and intervals of `evals.jsonl`. Only the first and the latest evaluation are kept whole.
 
-    def lines(self) -> list[dict[str, Any]]:
-        """Return one line per step, in order. Lines with other settings than the latest are not comparable to it."""
+    It returns only those with the settings of the last line, because the others cannot be compared with it.
+    """
+
+    def lines(self, source: str | None = None) -> list[dict[str, Any]]:
+        """Return a point for each step, in order: the score over all the rows, or over those of a named source."""
         with self._lock:
-            by_step = {line["step"]: line for line in self._lines if line["settings"] == self._lines[-1]["settings"]}
+            by_step = dict(self._current.points.get(source, {}))
         return [by_step[step] for step in sorted(by_step)]
+
+    def sources(self) -> list[str]:
+        with self._lock:
+            return [name for name in self._current.points if name is not None]
+
+    def first_and_latest(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        """Return the line of step 0, and that of the highest step."""
+        with self._lock:
+            return self._current.first, self._current.latest
 
     def _reset(self) -> None:
         super()._reset()
-        self._lines: list[dict[str, Any]] = []
+        self._by_settings: dict[str, _Evaluations] = {}
+        self._current = _Evaluations()
 
     def _add_records(self, records: list[dict[str, Any]]) -> None:
         for record in records:
-            step, score = _number(record["step"]), _number(record.get("score"))
-            interval = record.get("interval")
-            ends = [_number(end) for end in interval] if isinstance(interval, list) else []
-            if math.isfinite(step + score):
+            if math.isfinite(_number(record["step"])):
+                self._current = self._by_settings.setdefault(str(record.get("settings")), _Evaluations())
+                self._current.add(record)
+
+
+@dataclass
+class _Evaluations:
+    """The evaluations that have the same settings."""
+
+    points: dict[str | None, dict[int, dict[str, Any]]] = field(default_factory=dict)
+    """The points by source and step. The score over all the rows is under None."""
+    first: dict[str, Any] | None = None
+    latest: dict[str, Any] | None = None
+
+    def add(self, record: dict[str, Any]) -> None:
+        step, sources = record["step"], record.get("sources")
+        if step == 0:
+            self.first = record
+        if not self.latest or step >= self.latest["step"]:
+            self.latest = record
+        for source, part in [(None, record), *(sources.items() if isinstance(sources, dict) else ())]:
+            if isinstance(part, dict) and math.isfinite(score := _number(part.get("score"))):
+                interval = part.get("interval")
+                ends = [_number(end) for end in interval] if isinstance(interval, list) else []
                 low, high = ends if len(ends) == 2 and math.isfinite(sum(ends)) else (score, score)
-                point = {"step": int(step), "score": score, "low": low, "high": high}
-                self._lines.append(point | {"settings": record.get("settings")})
+                self.points.setdefault(source, {})[step] = {"step": step, "score": score, "low": low, "high": high}
 
 
 def _parse_with_arrow(lines: list[bytes], names: Iterable[str]) -> dict[str, Column] | None:

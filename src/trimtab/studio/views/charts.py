@@ -1,8 +1,8 @@
 """The studio's charts: live curves of the metrics and scores of one or more runs, and a plan's memory."""
 
 import asyncio
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from nicegui import ui
@@ -11,6 +11,8 @@ from trimtab.core.errors import InputError
 from trimtab.core.plan import PhaseMemory, bytes_by_part
 from trimtab.core.text import format_bytes, printable
 from trimtab.studio.run_index import RunIndex
+from trimtab.studio.run_reader.metric_names import metric_meaning, metric_title
+from trimtab.studio.run_reader.scores import ScoreView
 from trimtab.studio.run_reader.tail import Curve, EvalsTail, MetricsTail
 from trimtab.studio.views.elements import Region, box, card, dropdown, spinner, text
 
@@ -19,30 +21,49 @@ _DEFAULT_METRICS = (
     *("value_loss", "accuracy", "margin", "entropy", "truncated_share", "kl", "grad_norm", "completion_tokens"),
     *("signal_share", "seconds", "lr"),
 )
-_SCORE_CHART = ""  # The held-out score is not among the metrics, so it has no name.
 _SMALL_CHARTS = 6
+_MAX_SOURCE_CHARTS = 9
 _MAX_POINTS = 300
 _MAX_CAPACITY_RATIO = 3
 """A capacity of more than this many times the peak is left off the scale, because it would squeeze the bars."""
 _LABEL_COLOR, _GRID_COLOR = "#7f8b98", "rgba(127, 139, 152, 0.2)"
-_FORMAT_NUMBER = (
-    "(v) => Math.abs(v) >= 1e4 ? v.toLocaleString('en', {notation: 'compact'}) : String(+(+v).toPrecision(4))"
+# Ticks are round numbers, so they get every digit that they have. Rounding them further would make them look equal.
+_FORMAT_TICK = (
+    "(v) => Math.abs(v) >= 1e4 ? v.toLocaleString('en', {notation: 'compact', maximumSignificantDigits: 12})"
+    " : String(+(+v).toPrecision(12))"
 )
-_FORMAT_BYTES = "(v) => (v / 2 ** 30).toPrecision(3) + ' GiB'"
+_FORMAT_VALUE = "(v) => Math.abs(v) >= 1e4 ? Math.round(v).toLocaleString('en') : String(+(+v).toPrecision(6))"
+
+
+@dataclass(frozen=True)
+class _ScoreChart:
+    """The chart of a held-out score, over all the rows or over those of one named source."""
+
+    label: str
+    direction: str
+    source: str | None = None
+
+
+_Chart = str | _ScoreChart  # A text is the name of a metric.
 
 
 class RunCharts:
-    """Charts of the main metric, the held-out score and other chosen metrics, with a line for each run."""
+    """Charts of the main metric, the held-out scores and other chosen metrics, with a line for each run."""
 
     def __init__(self, runs: RunIndex, names: Sequence[str]) -> None:
         self._runs, self._names = runs, names
         self.tails: dict[str, tuple[MetricsTail, EvalsTail]] = {}
         self.warnings: dict[str, list[str]] = {}
-        self._revisions: list[int] | None = None
-        self._charts: dict[str, ui.echart] = {}
+        self._scores: dict[str, ScoreView] = {}
+        self._drawn: object = None
+        self._defaults: list[str] = []
+        self._charts: dict[_Chart, tuple[ui.echart, ui.label]] = {}
         self._spinner = spinner("Reading the metrics")
         ui.echart({}, renderer="svg").set_visibility(False)  # The browser loads the charts' library meanwhile.
         self._main = Region(self._draw_charts, "charts large")
+        self.below_main = box("contents")
+        """Where a page may put more about the scores."""
+        self._by_source = Region(self._draw_charts, "charts")
         with box("line") as self._more:
             text("More metrics", "card-title grow")
             self._picker = dropdown("Metrics", [], [], multiple=True).classes("picker")
@@ -55,74 +76,117 @@ class RunCharts:
     async def refresh(self) -> None:
         reading, self._reading = self._reading, None
         await (reading or asyncio.to_thread(self._read))
-        revisions = [tail.revision for pair in self.tails.values() for tail in pair]
-        if revisions != self._revisions:
-            self._revisions = revisions
+        state = [(tail, tail.revision) for pair in self.tails.values() for tail in pair], self._scores
+        if state != self._drawn:
+            self._drawn = state
             self._spinner.set_visibility(False)
             self._offer_metrics()
             self._draw()
 
     def _read(self) -> None:
+        tails, scores = {}, {}
         for name in self._names:
             try:
                 metrics, evals, self.warnings[name] = self._runs.tail(name)
-                self.tails = self.tails | {name: (metrics, evals)}
             except InputError as error:
                 self.warnings[name] = [str(error)]
+                continue
+            tails[name] = metrics, evals
+            if view := self._runs.scores(name, self._runs.overview(name).summary):
+                scores[name] = view
+        self.tails, self._scores = tails, scores
 
     def _main_metrics(self) -> list[str]:
         return list(dict.fromkeys(filter(None, (metrics.main_metric() for metrics, _ in self.tails.values()))))
 
     def _offer_metrics(self) -> None:
-        logged = {name for metrics, _ in self.tails.values() for name in metrics.names()}
-        known = sorted(logged.difference(self._main_metrics()))
+        """List the logged metrics. Until the user chooses, those of each source and each reward are shown first."""
+        mains = self._main_metrics()
+        known = sorted({name for metrics, _ in self.tails.values() for name in metrics.names()}.difference(mains))
         if known != list(self._picker.options):
-            rewards = [name for name in known if name.startswith("reward/")]
-            defaults = rewards if len(rewards) > 1 else []  # A single reward is the main metric.
-            mains = self._main_metrics()
             by_source = [name for name in known if name.startswith("source/") and name.split("/", 2)[-1] in mains]
-            defaults = by_source if len(by_source) > 1 else defaults
-            defaults += [name for name in _DEFAULT_METRICS if name in known]
-            selected = [name for name in self._picker.value if name in known] or defaults[:_SMALL_CHARTS]
+            rewards = [name for name in known if name.startswith("reward/")]
+            # A single source or reward is the main metric.
+            defaults = [name for names in (by_source, rewards) if len(names) > 1 for name in names[:_MAX_SOURCE_CHARTS]]
+            defaults += [name for name in _DEFAULT_METRICS if name in known][:_SMALL_CHARTS]
+            has_chosen = self._picker.value != self._defaults
+            selected = [name for name in self._picker.value if name in known] if has_chosen else defaults
+            self._defaults = list(defaults)
             self._picker.set_options({name: printable(name) for name in known}, value=selected)
         self._more.set_visibility(bool(known))
 
+    def _score_charts(self) -> list[_ScoreChart]:
+        """Return a chart for each kind of score, so that one run's loss never shares an axis with another's reward."""
+        charts = (
+            _ScoreChart(view.label, view.direction, source)
+            for name, (_, evals) in self.tails.items()
+            if (view := self._scores.get(name)) and evals.lines()
+            for source in (None, *evals.sources())
+        )
+        return list(dict.fromkeys(charts))
+
     def _draw(self) -> None:
-        main = self._main_metrics()
-        if any(evals.lines() for _, evals in self.tails.values()):
-            main.append(_SCORE_CHART)
+        scores = self._score_charts()
+        main: list[_Chart] = [*self._main_metrics(), *(chart for chart in scores if chart.source is None)]
+        by_source = [chart for chart in scores if chart.source is not None][:_MAX_SOURCE_CHARTS]
         self._main.show(*main)
+        self._by_source.show(*by_source)
         self._others.show(*self._picker.value)
-        for metric in [*main, *self._picker.value]:
+        for chart in [*main, *by_source, *self._picker.value]:
             series = []
             for name, (metrics, evals) in self.tails.items():
-                color = COLORS[self._names.index(name) % len(COLORS)]
-                identity = {"name": printable(name), "color": color}
-                if metric == _SCORE_CHART:
-                    series += _score_series(evals.lines(), identity)
-                else:
-                    series += _metric_series(metrics.curve(metric, _MAX_POINTS), identity)
-            self._charts[metric].options["series"] = series
+                identity = {"name": printable(name), "color": COLORS[self._names.index(name) % len(COLORS)]}
+                if isinstance(chart, str):
+                    series += _metric_series(_in_shown_unit(chart, metrics.curve(chart, _MAX_POINTS)), identity)
+                elif name in self._scores and self._scores[name].label == chart.label:
+                    series += _score_series(evals.lines(chart.source), identity)
+            echart, latest = self._charts[chart]
+            echart.options["series"] = series
+            latest.set_text(self._describe_latest(chart))
 
-    def _draw_charts(self, *metrics: str) -> None:
-        for metric in metrics:
-            title = re.sub(r"\bkl\b", "KL", metric.replace("_", " ")) if metric else "Held-out score"
-            with card(title[:1].upper() + title[1:], "" if metric else "with its 95% interval", "chart"):
-                formatter = _FORMAT_BYTES if metric.endswith("_bytes") else _FORMAT_NUMBER
-                self._charts[metric] = ui.echart(_axes(formatter), renderer="svg")
+    def _describe_latest(self, chart: _Chart) -> str:
+        """Return the last value of a single run's metric, with its step."""
+        if len(self._names) > 1 or not self.tails or not isinstance(chart, str):
+            return ""
+        metrics, _ = self.tails[self._names[0]]
+        if not (values := metrics.latest(chart, 1)):
+            return ""
+        value = values[0] / _unit(chart)
+        return f"{value:{',.0f' if 1e3 <= abs(value) < 1e12 else '.4g'}} at step {metrics.last_step(chart):,}"
+
+    def _draw_charts(self, *charts: _Chart) -> None:
+        for chart in charts:
+            if isinstance(chart, str):
+                title, note = metric_title(chart), metric_meaning(chart)
+            else:
+                title = chart.label if chart.source is None else f"{chart.label} on {chart.source}"
+                note = f"{chart.direction}, with its 95% interval"
+            with card(title, note, "chart") as (_, head):
+                with head:
+                    latest = text("", "muted latest")
+                self._charts[chart] = ui.echart(_axes(), renderer="svg"), latest
 
 
-def _axes(formatter: str) -> dict[str, Any]:
+def _unit(metric: str) -> int:
+    return 2**30 if metric.endswith("_bytes") else 1
+
+
+def _in_shown_unit(metric: str, curve: Curve) -> Curve:
+    means, lows, highs = ([value / _unit(metric) for value in part] for part in (curve.means, curve.lows, curve.highs))
+    return Curve(curve.steps, means, lows, highs)
+
+
+def _axes() -> dict[str, Any]:
     axis = {"type": "value", "axisTick": {"show": False}, "axisLine": {"show": False}, "splitNumber": 4}
-    labels = {"color": _LABEL_COLOR, "fontSize": 11, ":formatter": _FORMAT_NUMBER, "hideOverlap": True}
+    labels = {"color": _LABEL_COLOR, "fontSize": 11, ":formatter": _FORMAT_TICK, "hideOverlap": True}
     step_pointer = {"label": {":formatter": "(p) => 'Step ' + p.value.toLocaleString('en')"}}
     x_axis = {"max": "dataMax", "minInterval": 1, "axisLabel": labels, "axisPointer": step_pointer}
-    y_axis = {"scale": True, "axisLabel": labels | {":formatter": formatter}}
+    y_axis = {"scale": True, "axisLabel": labels}
     return {
         "animation": False,
         "textStyle": {"fontFamily": "inherit"},
-        "grid": {"left": 52, "right": 14, "top": 10, "bottom": 24},
-        "tooltip": {"trigger": "axis", "className": "tip", "confine": True, ":valueFormatter": formatter},
+        "grid": {"left": 4, "right": 14, "top": 10, "bottom": 4, "containLabel": True},
+        "tooltip": {"trigger": "axis", "className": "tip", "confine": True, ":valueFormatter": _FORMAT_VALUE},
         "xAxis": axis | x_axis | {"splitLine": {"show": False}},
         "yAxis": axis | y_axis | {"splitLine": {"lineStyle": {"color": _GRID_COLOR}}},
         "series": [],

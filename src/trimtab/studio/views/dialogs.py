@@ -1,13 +1,16 @@
 """The dialogs that start or resume a run, and ask for the user's consent."""
 
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 
 from nicegui import ui
 
-from trimtab.core.errors import InputError
+from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.text import printable
 from trimtab.studio.draft import RecipeDraft
+from trimtab.studio.run_actions import name_to_start, resume_run, unused_run_name
 from trimtab.studio.state import Studio
 from trimtab.studio.views.elements import (
     box,
@@ -31,35 +34,35 @@ def ask_to_start(studio: Studio) -> None:
     if own_folder and own_folder.parent.is_relative_to(runs.root):
         default_name = own_folder.relative_to(runs.root).as_posix()
     else:
-        default_name = runs.unused_name(draft.file.stem)
+        default_name = unused_run_name(runs, draft.file.stem)
 
     def describe() -> None:
         with remarks.clear():
-            text(runs.root / name.value, "muted")
-            if name.value and os.path.lexists(runs.root / name.value):
-                notice("This run exists. It will resume, unless the recipe would change what it learns.", "info")
-            if own_folder and own_folder != runs.root / name.value:
+            try:
+                run = name_to_start(runs, name.value)
+            except InputError as error:
+                notice(str(error))
+                return
+            text(runs.folder(run), "muted")
+            if runs.overview(run).summary.status:
+                notice("This run exists. It resumes, or stays as it is if the recipe changes what it learns.", "info")
+            if own_folder and own_folder != runs.folder(run):
                 notice(f"The recipe's run.dir, {run_dir}, will be changed to this folder.", "warning")
 
     def start() -> None:
-        folder = runs.folder(run := name.value.strip())
+        folder = runs.folder(run := name_to_start(runs, name.value))
         if own_folder and own_folder != folder:
             draft.set_value(("run", "dir"), str(folder))
-        if runs.overview(run).is_live:
-            raise InputError(f"{run} is already running.")
         studio.planner.kill()  # This frees its memory before the run plans.
         runs.launcher.train(run, runs.launcher.write_recipe(run, draft.require_recipe()), folder)
         ui.navigate.to(page_url("/run", run=run))
 
     with dialog("Start a run") as window:
         with labeled("Name"):
-            name = text_input("Name", printable(default_name)).props("autofocus").on_value_change(describe)
+            name = text_input("Name", printable(default_name)).on_value_change(describe)
         remarks = box("stack")
         text("It trains on this machine, and continues if you close the page or the studio.")
-        with box("line end"):
-            button("Cancel", window.close)
-            start_button = button("Start", start, "play_arrow", "primary")
-        name.on("keydown.enter", lambda: start_button.run_method("click"))
+        _draw_submit(window, "Start", start, name, remarks)
         describe()
 
 
@@ -67,32 +70,62 @@ def ask_to_resume(studio: Studio, name: str) -> None:
     runs = studio.runs
     summary = runs.overview(name).summary
     code = runs.untrusted_code(name)
-    saved = runs.saved_steps(name)
+    checkpoint = max(runs.checkpoint_steps(name), default=0)
     total = summary.total_steps or summary.steps
     is_finished = summary.status == "finished"
+    if not checkpoint and summary.status in ("finished", "stopped"):
+        raise InputError(f"{name} has no checkpoint left.", remedy="To train it further, make it a new run's model.")
 
     def resume() -> None:
-        typed = steps.value.strip()
-        minimum = summary.steps + 1 if is_finished else max([1, *saved])
-        if not (typed.isdecimal() and len(typed) < 19 and int(typed) >= minimum):
-            raise InputError(f"Give a whole number of steps, {minimum:,} or more.")
-        overrides = [] if typed == str(total) else [f"run.steps={typed}"]
+        count = parse_step_count(steps.value, summary.steps + 1 if is_finished else max(1, checkpoint))
+        overrides = [] if count == total else [f"run.steps={count}"]
         overrides += ["eval.patience=null"] if summary.stopped_early else []
         studio.planner.kill()
-        runs.launcher.train(name, runs.folder(name) / "recipe.yaml", runs.folder(name), *overrides)
+        resume_run(runs, name, *overrides)
         window.close()
 
     with dialog(f"{'Extend' if is_finished else 'Resume'} {name}") as window:
-        text(f"It continues from step {saved[0]:,}." if saved else "It has no checkpoint, so it starts over.")
+        text(f"It continues from step {checkpoint:,}." if checkpoint else "It has no checkpoint, so it starts over.")
         if summary.stopped_early:
             text(f"{summary.stopped_early} It continues without eval.patience, and any callbacks are asked again.")
         with labeled("Total steps"):
-            steps = text_input("Total steps", str(2 * total if is_finished and not summary.stopped_early else total))
+            steps = text_input("Total steps", f"{2 * total if is_finished and not summary.stopped_early else total:,}")
+        remarks = box("stack")
+        steps.on_value_change(remarks.clear)
         if code:
             notice("\n".join([_UNTRUSTED, *code]), "warning")
-        with box("line end"):
-            button("Cancel", window.close)
-            button("Continue", resume, "play_arrow", "primary")
+        _draw_submit(window, "Continue", resume, steps, remarks)
+
+
+def parse_step_count(typed: str, minimum: int) -> int:
+    """Read a whole number, in which commas, underscores or spaces may separate the thousands."""
+    if re.fullmatch(r"\d{1,18}|\d{1,3}([,_\s]\d{3}){1,5}", typed := typed.strip()):
+        count = int(re.sub(r"\D", "", typed))
+        if count >= minimum:
+            return count
+    raise InputError(f"Give a whole number of steps, {minimum:,} or more.")
+
+
+def _draw_submit(
+    window: ui.dialog, verb: str, action: Callable[[], None], field: ui.input, remarks: ui.element
+) -> None:
+    """Draw a dialog's buttons. Enter in `field` submits too, and an error is shown in place of the `remarks`."""
+    is_done = False
+
+    def submit() -> None:
+        nonlocal is_done
+        try:
+            if not is_done:  # A double click must not start twice.
+                action()
+            is_done = True
+        except TrimtabError as error:
+            with remarks.clear():
+                notice(str(error))
+
+    field.props("autofocus").on("keydown.enter", submit)
+    with box("line end"):
+        button("Cancel", window.close)
+        button(verb, submit, "play_arrow", "primary")
 
 
 async def copy_recipe(studio: Studio, name: str) -> None:

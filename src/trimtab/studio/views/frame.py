@@ -56,4 +56,4 @@ def run_picker(studio: Studio, requested: str, page: str) -> str:
 
 def draw_no_runs(advice: str) -> None:
     with empty_state("show_chart", "No runs yet", advice):
-        link("Write a recipe", "/recipe", "button primary")
+        link("Start from your data", "/new", "button primary")
