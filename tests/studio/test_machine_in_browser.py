@@ -16,6 +16,16 @@ from trimtab.hardware.machine_spec import load_machine
 
 pytestmark = [*IN_BROWSER, pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="It needs a fake GPU")]
 
+FAILING_SELF_CHECK = """\
+import sys, types
+
+def check_device(device, host):
+    from trimtab.core.fast_paths import PATHS, PathResult
+    return [PathResult(next(iter(PATHS)), "cpu", "failed", ("float32",), "off by 0.5")]
+
+sys.modules["trimtab.selfcheck.machine_report"] = types.SimpleNamespace(check_device=check_device)
+"""
+
 
 def test_the_page_shows_and_does_what_doctor_does(visit, monkeypatch):
     holder = subprocess.Popen([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE)
@@ -24,6 +34,8 @@ def test_the_page_shows_and_does_what_doctor_does(visit, monkeypatch):
     Path("bin/nvidia-smi").write_text(f"#!/bin/sh\ncat '{Path('bin/out.xml').absolute()}'\n")
     Path("bin/nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
+    Path("bin/sitecustomize.py").write_text(FAILING_SELF_CHECK)  # The real one takes a minute.
+    monkeypatch.setenv("PYTHONPATH", str(Path("bin").absolute()), prepend=os.pathsep)
     with holder:
         page, _ = visit("demo")
         go(page, "Machine")
@@ -42,6 +54,9 @@ def test_the_page_shows_and_does_what_doctor_does(visit, monkeypatch):
         confirm(page, "Stop")
         assert holder.wait(60) == -15
 
+    press(page, "Full test")
+    expect_text(page, ".path-results", "float32: off by 0.5")
+    expect_text(page, ".notice.error", "failed the check against stock transformers")
     choose(page, "Machine", "8xh100")
     expect_text(page, ".notice", "nothing was tested")
     rows = checkup_rows(check_described_machine(load_machine("8xh100")))

@@ -116,6 +116,10 @@ def test_the_file_the_screen_and_the_undo_history_agree(visit):
 
     Path("a.yaml").write_text("# File A, from outside.\nmodel: a/b\n")
     expect_text(page, ".cm-content", "from outside")
+    type_in(page, "reward", "[exact")
+    press(page, "Save")
+    expect_text(page, ".q-notification", "not in the recipe yet")
+    type_in(page, "reward", "")
     type_in(page, "model", "a/typed")
     expect_text(page, ".cm-content", "a/typed")
     Path("a.yaml").write_text("model: a/third\n")

@@ -135,7 +135,7 @@ class RecipeDraft:
     def set_plan_error(self, error: TrimtabError | None) -> None:
         """Record an error that only planning could find, such as a missing file, for the form to show at its key."""
         self.plan_mistakes: list[Mistake] = []
-        if error and error.key:
+        if error and error.key and error.key.partition(".")[0] in Recipe.model_fields:
             path = tuple(int(part) if part.isdecimal() else part for part in error.key.split("."))
             is_column = "columns" in path[:-1] and value_at(self.tree, path) is not None
             self.plan_mistakes.append(Mistake(error.key, error.problem, error.remedy or "", is_column, path=path))

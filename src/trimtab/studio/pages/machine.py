@@ -39,6 +39,7 @@ from trimtab.studio.views.elements import (
     text,
 )
 from trimtab.studio.views.frame import frame
+from trimtab.studio.views.page_words import in_page_words
 from trimtab.studio.views.plan_panel import machine_dropdown
 from trimtab.studio.worker import TaskWorker
 
@@ -86,7 +87,7 @@ class MachinePage:
         for control in [*self._controls, self._download]:
             control.disable()
         with self._health.clear(), box("notice"):
-            spinner("Testing each accelerated path against stock transformers" if full else "Testing the hardware")
+            spinner("Testing each accelerated path, which takes a minute or more" if full else "Testing the hardware")
         worker = TaskWorker()
         try:
             checkup = await worker.call("check_machine", self._other, full)
@@ -97,7 +98,7 @@ class MachinePage:
             self._checkup = None
             self._details.show(None)
             with self._health.clear():
-                notice(error.problem + (f" {error.remedy}" if error.remedy else ""))
+                notice(in_page_words(str(error)))
         finally:
             worker.kill()
         for control in self._controls:
@@ -157,8 +158,9 @@ class MachinePage:
                 stat("Free disk", format_memory(host.free_disk_bytes), "in the working folder")
 
     def _draw_device(self, device: Device) -> None:
-        seen_as = device.position not in (None, device.index) and f"{device.torch_type}:{device.position} in torch"
-        numa = device.numa_node is not None and f"NUMA node {device.numa_node}"
+        is_renumbered = device.position not in (None, device.index)
+        seen_as = f"{device.torch_type}:{device.position} in torch" if is_renumbered else ""
+        numa = "" if device.numa_node is None else f"NUMA node {device.numa_node}"
         note = ", ".join(filter(None, [seen_as, numa]))
         name = device.uuid or str(device.index)
         is_held = any(part.holders for part in (device, *(device.mig_instances or ())))

@@ -1,7 +1,7 @@
 """The New page, which asks the questions of `trimtab init`, and opens the recipe that it would write."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from nicegui import ui
 
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.text import excerpt, printable
-from trimtab.recipe.registry import READERS, format_suffix
+from trimtab.recipe.registry import format_suffix
 from trimtab.recipe.schema import Recipe
 from trimtab.studio.draft import recipe_file_name
 from trimtab.studio.editor.new_recipe import (
@@ -42,6 +42,7 @@ from trimtab.studio.views.elements import (
     text_input,
 )
 from trimtab.studio.views.frame import frame
+from trimtab.studio.views.page_words import in_page_words
 from trimtab.studio.views.plan_panel import PRESET_LABELS, machine_picker
 from trimtab.studio.views.preview import draw_row_text
 
@@ -111,10 +112,8 @@ class NewRecipePage:
             if len(choices.sheets) > 1:
                 sheets = {"": "The one with the rows"} | {name: name for name in choices.sheets}
                 self._draw_menu("Sheet", "sheet", sheets, answers.sheet, other_table)
-            is_text = format_suffix(data) not in (".xlsx", ".parquet") and (
-                format_suffix(data) in READERS or ".txt" in data
-            )
-            if is_text and (choices.problem or answers.encoding):
+            is_text = format_suffix(data) in UPLOAD_SUFFIXES and format_suffix(data) not in (".xlsx", ".parquet")
+            if is_text:
                 encodings = {"": "UTF-8 or UTF-16"} | {name: name for name in _ENCODINGS}
                 self._draw_menu("Encoding", "encoding", encodings, answers.encoding, other_table)
             for role, column in choices.roles.items():
@@ -187,7 +186,7 @@ class NewRecipePage:
             try:
                 choices = await self._studio.planner.call(f"{_TASKS}:list_choices", answers)
             except TrimtabError as error:
-                choices.problem = str(error)
+                choices.problem = in_page_words(str(error))
             self._reading.set_visibility(False)
         if answers != self._studio.new_recipe:
             self._shown = None
@@ -206,7 +205,7 @@ class NewRecipePage:
             row, unused, system = await self._studio.planner.call(f"{_TASKS}:show_first_row", answers)
         except TrimtabError as error:
             with self._row.clear():
-                notice(str(error))
+                notice(in_page_words(str(error)))
             return
         with self._row.clear():
             draw_row_text(row)
@@ -225,9 +224,9 @@ class NewRecipePage:
             review = await studio.planner.call(
                 f"{_TASKS}:review_new_recipe", answers, self._preset.value, studio.machine
             )
-            draw = partial(self._draw_review, *review)
+            draw: Callable[[], object] = partial(self._draw_review, *review)
         except TrimtabError as error:
-            draw = partial(_draw_error, error)
+            draw = partial(notice, in_page_words(str(error)))
         if not body.is_deleted:
             with body.clear():
                 draw()
@@ -255,10 +254,6 @@ class NewRecipePage:
         if await confirm_discard(self._studio.draft):
             self._studio.draft.open_demo()
             ui.navigate.to("/recipe")
-
-
-def _draw_error(error: TrimtabError) -> None:
-    notice(str(error))
 
 
 def _draw_table(columns: Sequence[str], cells: Sequence[Sequence[str]], roles: Mapping[str, str]) -> None:

@@ -29,6 +29,7 @@ from trimtab.studio.views.elements import (
 )
 from trimtab.studio.views.form import RecipeForm
 from trimtab.studio.views.frame import frame
+from trimtab.studio.views.page_words import in_page_words
 from trimtab.studio.views.plan_panel import PRESET_LABELS, PlanPanel
 from trimtab.studio.views.preview import open_preview
 from trimtab.studio.views.yaml_editor import YamlEditor
@@ -94,8 +95,8 @@ class RecipePage:
         self._mistakes.show([mistake for mistake in draft.mistakes if not mistake.path])
         self._fields.props.update(inert=not draft.is_yaml)
         self._start.set_enabled(draft.recipe is not None)
+        self._plan.refresh()  # It gives the draft the plan's error, for the form to show.
         self._form.refresh()
-        self._plan.refresh()
 
     def _draw_about_file(self, problem: str, is_demo: bool) -> None:
         if problem:
@@ -142,7 +143,7 @@ class RecipePage:
             outcome = [(f"{name.title()}, sized for {machine or 'this machine'}: {', '.join(overrides)}", "info")]
             outcome += [(warning, "warning") for warning in warnings]
         except TrimtabError as error:
-            outcome = [(str(error), "error")]
+            outcome = [(in_page_words(str(error)), "error")]
         finally:
             self._presets.props(remove="loading")
         self._text_of_preset_outcome = draft.text

@@ -29,6 +29,7 @@ from trimtab.studio.views.elements import (
     spinner,
     text,
 )
+from trimtab.studio.views.page_words import in_page_words
 
 PRESET_LABELS = {
     "quick": "Quick: about 10 minutes",
@@ -69,6 +70,7 @@ class PlanPanel:
     def __init__(self, studio: Studio, on_change: Callable[[], None]) -> None:
         self._studio, self._draft, self._on_change = studio, studio.draft, on_change
         self._planned: object = None
+        self._error: TrimtabError | None = None
         with card("Memory", classes="plan") as (_, head):
             with head:
                 self._spinner = ui.spinner(color=None).props("aria-label=Planning")
@@ -86,8 +88,11 @@ class PlanPanel:
         )
 
     def refresh(self) -> None:
-        inputs = self._inputs()
-        self._obstacle.show([mistake.key for mistake in self._draft.mistakes], bool(self._draft.untrusted))
+        inputs, draft = self._inputs(), self._draft
+        if inputs == self._planned:  # An edit clears the error, and may be undone before the next plan.
+            draft.set_plan_error(self._error)
+        wrong_keys = [mistake.key for mistake in draft.mistakes + draft.plan_mistakes] if draft.mistakes else []
+        self._obstacle.show(wrong_keys, bool(draft.untrusted))
         self._spinner.set_visibility(inputs is not None and inputs != self._planned)
         self._body.set_visibility(inputs is not None and self._draft.recipe is not None)
         set_class(self._body, "stale", self._planned not in (None, inputs))
@@ -113,15 +118,14 @@ class PlanPanel:
                 planning.cancel()
                 return
         if inputs == self._inputs():
-            self._planned = inputs
-            self._draft.set_plan_error(None)
+            self._planned, self._error = inputs, None
             with self._body.clear():
                 try:
                     if result := planning.result():
                         self._draw_plan(*result)
                 except TrimtabError as error:
-                    notice(str(error))
-                    self._draft.set_plan_error(error)
+                    notice(in_page_words(str(error)))
+                    self._error = error
             self._on_change()
 
     def _draw_obstacle(self, wrong_keys: list[str], is_untrusted: bool) -> None:
