@@ -78,7 +78,11 @@ def test_a_chat_outlasts_its_page_and_says_what_it_lacks(visit, tiny):
 
     type_in(page, "Overrides", "sampling.max_new_tokens=3 sampling.temperature=0")
     type_in(page, "Message", "Row <b>1</b>")
-    page.get_by_role("button", name="Send").dblclick(delay=100)
+    send = page.get_by_role("button", name="Send")
+    place = send.bounding_box()["x"]
+    send.dblclick(delay=100)
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    assert send.bounding_box()["x"] == place  # So a slower second click would miss Stop too.
     expect(page.locator(".asked")).to_have_text(["Row <b>1</b>"])
     type_in(page, "Message", "Not sent yet")
     go(page, "Samples")

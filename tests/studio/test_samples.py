@@ -111,7 +111,16 @@ def test_answers_that_left_the_file_are_found_in_a_checkpoint():
 
 
 @pytest.mark.parametrize(
-    "damage", [{"values": [1]}, {"values": "ab"}, {"values": None}, {"interval": 3}, {"record": 3}]
+    "damage",
+    [
+        {"values": [1]},
+        {"values": "ab"},
+        {"values": None},
+        {"interval": 3},
+        {"record": 3},
+        {"score": "1"},
+        {"interval": [1]},
+    ],
 )
 def test_damaged_scores_get_a_message(damage):
     folder = make_run("runs/a")

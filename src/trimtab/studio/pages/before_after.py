@@ -10,12 +10,11 @@ from operator import attrgetter
 from nicegui import ui
 
 from trimtab.core.errors import InputError
-from trimtab.core.records import EvalResult
 from trimtab.core.text import plural
 from trimtab.evaluation.changed_rows import RowChange, change_labels
 from trimtab.evaluation.format import describe_comparison, score_label
 from trimtab.studio.run_index import RunIndex
-from trimtab.studio.run_reader.held_out import EvaluatedStep, HeldOutAnswers, StepPair
+from trimtab.studio.run_reader.held_out import HeldOutAnswers, StepPair
 from trimtab.studio.run_reader.sample_line import SampleLine
 from trimtab.studio.state import Studio
 from trimtab.studio.views.conversation import ConversationView, draw_first
@@ -129,8 +128,7 @@ class _BeforeAfterPage:
         for warning in self._answers.warnings:
             notice(warning, "warning")
         with box("figures"):
-            for side in (pair.before, pair.after):
-                _draw_score(side, source)
+            _draw_scores(pair, source)
             for label, name in ((better, "mended"), (worse, "broken")):
                 stat(label, f"{len(by_filter[name]):,}", f"of {plural(len(rows), 'row')}")
         comparison = pair.comparison.by_source.get(source or "", pair.comparison)
@@ -198,8 +196,10 @@ class _BeforeAfterPage:
             text("The answer was not kept.", "muted")
 
 
-def _draw_score(side: EvaluatedStep, source: str | None) -> None:
-    score: EvalResult = side.score.by_source.get(source or "", side.score)
-    label = f"{score_label(side.score, score.metric)}{f' on {source}' if source else ''}, step {side.step:,}"
-    interval = "95% interval {} to {}".format(*map(format_reward, score.interval)) if score.interval else ""
-    stat(label, format_reward(score.mean), interval)
+def _draw_scores(pair: StepPair, source: str | None) -> None:
+    sides = (pair.before, pair.after)
+    scores = [side.score.by_source.get(source or "", side.score) for side in sides]
+    for side, score in zip(sides, scores, strict=True):
+        label = f"{score_label(side.score, score.metric)}{f' on {source}' if source else ''}, step {side.step:,}"
+        interval = "95% interval {} to {}".format(*map(format_reward, score.interval)) if score.interval else ""
+        stat(label, format_reward(score.mean, [other.mean for other in scores]), interval)

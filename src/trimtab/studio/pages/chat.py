@@ -59,13 +59,13 @@ class _ChatPage:
             self._step = dropdown("Step", {step: f"step {step:,}" for step in steps}, step, on_change=self._change_step)
             icon_button("Start a new conversation", lambda: self._chats.clear(self._conversation), "restart_alt")
         hint = 'Overrides, such as sampling.temperature=0 chat.system="Be brief."'
-        self._settings = text_input("Overrides", conversation.settings, hint).on_value_change(self._remember)
-        self._warnings = Region(_draw_warnings, "stack")
-        with box("stack loose thread"):
-            with empty_state("compare", "Before and after", _WELCOME) as self._welcome:
+        with box("stack loose chat"):
+            self._settings = text_input("Overrides", conversation.settings, hint).on_value_change(self._remember)
+            self._warnings = Region(_draw_warnings, "stack")
+            with empty_state("compare", "The base model beside the trained one", _WELCOME) as self._welcome:
                 for prompt in self._prompts():
-                    button(excerpt(prompt, 90), partial(self._send, prompt), kind="quiet starter")
-            self._thread = box("stack loose")
+                    button(excerpt(prompt, 90), partial(self._send, prompt, is_typed=False), kind="quiet starter")
+            self._thread = box("stack loose thread")
         with box("line composer"):
             file_picker(icon_button("Attach an image", lambda: None, "add_photo_alternate"), "image/*", self._attach)
             self._attached = Region(self._draw_images)
@@ -115,13 +115,13 @@ class _ChatPage:
         for image in images:
             ui.chip(excerpt(image[0], 30), color=None, removable=True).on_value_change(partial(remove, image))
 
-    def _send(self, message: str) -> None:
+    def _send(self, message: str, *, is_typed: bool = True) -> None:
         if self._conversation.is_pending or not message.strip():
             return
         overrides = split_overrides(self._settings.value, "Overrides")
         model = ChatModel(str(self._runs.folder(self._name)), self._step.value, overrides)
         self._chats.send(self._conversation, model, message)
-        if self._message.value == message:  # A click on one of the run's prompts leaves a typed message alone.
+        if is_typed:
             self._message.set_value("")
         self._refresh()
 

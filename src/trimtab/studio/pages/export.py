@@ -6,7 +6,7 @@ from typing import Any
 from nicegui import ui
 
 from trimtab.core.errors import InputError
-from trimtab.core.text import plural, printable
+from trimtab.core.text import printable
 from trimtab.export import GGUF_TARGETS, GGUF_TYPE_OF_DTYPE, GGUF_TYPES
 from trimtab.export.destination import default_destination
 from trimtab.studio.editor.form_model import key_named, value_at
@@ -179,11 +179,9 @@ def _draw_status(status: ExportStatus) -> None:
         notice(f"Nothing was exported. {in_page_words(status.error)}")
     elif status.lines:
         headline, *details = status.lines
-        if status.warnings:
-            notice(f"Exported, but with {plural(len(status.warnings), 'warning')}.", "warning")
-            for warning in status.warnings:
-                notice(in_page_words(warning), "warning")
         notice(headline, "info" if status.warnings else "good")
+        for warning in status.warnings:
+            notice(f"Warning: {in_page_words(warning)}", "warning")
         text("\n".join(map(in_page_words, details)), "code")
 
 

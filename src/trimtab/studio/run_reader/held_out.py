@@ -3,6 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from pydantic import TypeAdapter
+
 from trimtab.core.errors import InputError
 from trimtab.core.records import EvalResult
 from trimtab.evaluation.changed_rows import RowChange, row_changes
@@ -15,6 +17,7 @@ from trimtab.studio.run_reader.tail import damage_warnings
 
 _FILE = "eval_samples.jsonl"
 _DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError)
+_SUMMARY = TypeAdapter(tuple[str, float | None, tuple[float, float] | None])
 
 SamplesByRow = dict[int, list[SampleLine]]
 
@@ -57,6 +60,9 @@ class HeldOutAnswers:
         try:
             self._log = EvalLog(self._folder, EvalLog(self._folder, {}).latest_record() or {})
             self.scores = dict(sorted(self._log.read().items()))
+            for score in self.scores.values():
+                for part in (score, *score.by_source.values()):
+                    _SUMMARY.validate_python((part.metric, part.mean, part.interval), strict=True)
         except _DAMAGE:
             raise _damaged() from None
         self._samples = self._read_samples(_FILE)
