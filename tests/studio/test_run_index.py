@@ -95,7 +95,15 @@ def test_each_source_has_the_cells_that_the_terminal_prints():
 
 @pytest.mark.parametrize(
     "damage",
-    [{"score": "x"}, {"interval": [1]}, {"values": [1]}, {"sources": {"a": 1}}, {"others": []}, {"count": "x"}],
+    [
+        {"step": "x"},
+        {"score": "x"},
+        {"interval": [1]},
+        {"values": [1]},
+        {"sources": {"a": 1}},
+        {"others": []},
+        {"count": "x"},
+    ],
 )
 def test_a_damaged_evaluation_gets_a_warning_and_the_summarys_scores(damage):
     file = scored_run("runs/a", {0: held_out(0.7), 3: held_out(0.3)}, eval_after=0.3) / "evals.jsonl"

@@ -123,7 +123,8 @@ class RunIndex:
         with suppress(OSError, InputError):
             evals = self._evals(self.file(name, "evals.jsonl"))
             evals.refresh()
-            if view := self._scores(evals, evals.revision):
+            view = self._scores(evals, evals.revision)
+            if view and (summary.eval_after is None or view.step >= summary.steps):  # Else its last line is lost.
                 return view
         return summary_scores(summary)
 

@@ -70,7 +70,7 @@ def read_scores(evals: EvalsTail) -> ScoreView | None:
 
 
 def summary_scores(summary: SummaryView) -> ScoreView | None:
-    """Return the scores of a run that has lost its `evals.jsonl`. The summary has only the first and the final one."""
+    """Return the scores of a run whose `evals.jsonl` is damaged. The summary has only the first and the final one."""
     metric = summary.eval_metric or "score"
     is_loss = metric in ("loss", "teacher_kl")
     before = EvalResult(summary.eval_before, None, 0, metric, is_loss, on_training_rows=summary.eval_on_training_rows)
