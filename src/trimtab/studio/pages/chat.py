@@ -43,7 +43,7 @@ def show_chat(studio: Studio, requested: str) -> None:
         elif steps := studio.runs.saved_steps(name):
             _ChatPage(studio, name, steps, heading)
         elif problem := studio.runs.overview(name).problem:
-            notice(problem)
+            notice(in_page_words(problem))
         else:
             notice("This run has not saved a checkpoint yet.", "info")
 

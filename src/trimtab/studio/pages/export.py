@@ -55,7 +55,7 @@ def _draw_weights(studio: Studio, requested: str) -> None:
         name = run_picker(studio, requested, "/export")
     fields.set_visibility(bool(name))
     if not name or not (steps := runs.saved_steps(name)):
-        problem = name and runs.overview(name).problem
+        problem = in_page_words((name and runs.overview(name).problem) or "")
         notice(problem or "There are no weights until a run has saved some.", "error" if problem else "info")
         return
     best, folder = runs.overview(name).summary.best_step, str(runs.folder(name))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from trimtab.studio.state import Studio
 from trimtab.studio.views.elements import box, link, notice, page_url
 from trimtab.studio.views.frame import draw_no_runs, frame, run_picker
+from trimtab.studio.views.page_words import in_page_words
 
 _VIEWS = {"/samples": "Training groups", "/before-after": "Before and after"}
 
@@ -23,6 +24,6 @@ def show_in_samples_frame(studio: Studio, requested: str, page: str, draw: Calla
             for target, title in _VIEWS.items():
                 link(title, page_url(target, run=name)).props("aria-current=true" if target == page else "")
         if (overview := studio.runs.overview(name)).problem:
-            notice(overview.problem)
+            notice(in_page_words(overview.problem))
         if overview.state != "unreadable":
             draw(name)
