@@ -16,6 +16,7 @@ from tests.envs_support import ScriptedSampler, make_tokenizer, one, run_episode
 from trimtab import Recipe
 from trimtab.core.errors import InputError, TrimtabError
 from trimtab.core.event_loop import EventLoop
+from trimtab.job.inputs import open_inputs
 from trimtab.recipe.stored import secrets_of
 from trimtab.recipe.trust import refuse_untrusted
 
@@ -252,6 +253,15 @@ def test_closing_the_event_loop_ends_what_still_runs():
 def test_an_agent_that_cannot_start_is_refused_before_any_episode(tokenizer, agent, source, message):
     with pytest.raises(InputError, match=message):
         run_agent(tokenizer, source, "a", agent=agent)
+
+
+def test_an_unknown_parameter_is_told_of_the_roles_that_the_columns_have():
+    Path("agent.py").write_text("def agent(question): ...")
+    Path("rows.csv").write_text("Customer question,City\nWhere?,Oslo\n")
+    data = {"train": "rows.csv", "columns": {"prompt": "Customer question", "answer": "City"}}
+    recipe = Recipe(model="any/model", data=data, env={"agent": "agent.py:agent"})
+    with pytest.raises(InputError, match="may also take prompt, answer, base_url"), open_inputs(recipe):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,7 @@ def test_nothing_needs_fork_fcntl_or_sigalrm():
         "agent_launcher.py",  # Only agent_pool.py starts it.
         "agent_pool.py",
         "callback_trial.py",
+        "lock.py",  # It returns on Windows before it imports fcntl.
         "confine.py",
         "supervisor.py",
         "host.py",  # envs/hud/processes.py checks before it starts this script.
@@ -156,3 +157,10 @@ def test_nothing_needs_fork_fcntl_or_sigalrm():
     words += ("import fcntl", "signal.alarm", "signal.SIGALRM", "import resource")
     assert sources
     assert [(path.name, word) for path in sources for word in words if word in path.read_text(encoding="utf-8")] == []
+
+
+def test_a_setting_given_as_a_flag_is_told_how_to_give_a_recipe_key(capsys):
+    assert status_of("train", "demo", "--steps", "5") == 2
+    assert "without dashes, as in sampling.max_new_tokens=64. See trimtab train --help." in capsys.readouterr().err
+    assert status_of("doctor", "--steps", "5") == 2
+    assert "recipe key" not in capsys.readouterr().err

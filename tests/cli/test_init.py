@@ -80,6 +80,11 @@ def typing(monkeypatch):
             Goal("sft", "exact"),
         ),
         ({"prompt": "q", "answer": ["Paris", "Lutetia"]}, Goal("grpo", "exact")),
+        ({"prompt": "q", "answer": "1,200.N"}, Goal("grpo", "math")),
+        ({"prompt": "q", "answer": "-N/7"}, Goal("grpo", "math")),
+        ({"prompt": "q", "answer": "1N.03.2024"}, Goal("sft", "exact")),
+        ({"prompt": "q", "answer": "3/1N/2024"}, Goal("sft", "exact")),
+        ({"prompt": "q", "answer": "122,N"}, Goal("sft", "exact")),
         ({"prompt": "q", "answer": "City N"}, Goal("sft", "exact")),
         ({"prompt": "q", "answer": "4"}, Goal("grpo", "math")),
         ({"text": "Once upon a time"}, Goal("sft")),
@@ -328,3 +333,12 @@ def test_a_model_too_large_for_lora_gets_four_bits():
 def test_when_no_preset_fits_the_planners_suggestions_are_shown(capsys):
     assert init_large("cpu-5gb", layers=6) == 3
     assert "  tuning.dtype=bfloat16" in capsys.readouterr().err and not Path("recipe.yaml").exists()
+
+
+def test_a_file_that_is_not_utf_8_gets_a_question_for_its_encoding(typing, tiny):
+    rows = "".join(f"{n}+1 für Sie?,{n + 1}\n" for n in range(20))
+    Path("t.csv").write_text(f"question,answer\n{rows}", encoding="cp1252")
+    left = typing("no-such-encoding", "", "cp1252", "y")
+    options = ["--prompt", "question", "--answer", "answer", "--algorithm", "sft", "--reward", "none"]
+    assert status_of("init", "--model", str(tiny()), "--data", "t.csv", "--preset", "quick", *options) == 0
+    assert not left and trimtab.Recipe.load("recipe.yaml").data.train[0].encoding == "cp1252"

@@ -111,10 +111,9 @@ def test_a_workbooks_cells_are_the_text_that_was_typed():
     assert prompts("a.xlsx") == ["7", "0.3", "TRUE", "2024-03-04", "7%", "007", "a\nb"]
 
 
-@pytest.mark.parametrize(("cell", "message"), [("#N/A", "B3 shows the error #N/A"), ("=1+1", "B3 has never been")])
-def test_a_cell_with_no_value_is_named(cell, message):
-    workbook(A=[["prompt", "answer"], ["a", 1], ["b", cell]])
-    with pytest.raises(InputError, match=f"sheet A row 3: .*{message}"):
+def test_a_formula_that_was_never_calculated_is_named():
+    workbook(A=[["prompt", "Total", "answer"], ["a", 1, 1], ["b", "#N/A", "=1+1"]])
+    with pytest.raises(InputError, match=r"sheet A row 3: .*C3 has never been"):
         index("a.xlsx")
 
 

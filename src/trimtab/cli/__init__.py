@@ -5,9 +5,10 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable
+from inspect import signature
 from typing import NoReturn
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, UnknownOptionError
 
 from trimtab.cli.subcommands.chat import chat_command
 from trimtab.cli.subcommands.check import check_command
@@ -60,11 +61,19 @@ def main(arguments: list[str] | None = None) -> None:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
-        _exit(f"Error: {error} See trimtab --help.", 2)
+        _exit(f"Error: {error} {_usage_advice(error)}", 2)
     except TrimtabError as error:
         _exit(f"Error: {error}", error.exit_status)
     except KeyboardInterrupt:
         _exit("Interrupted.", 130)
+
+
+def _usage_advice(error: CycloptsError) -> str:
+    """Point to the command's own help. Other trainers take their settings as flags, so a flag may mean a recipe key."""
+    advice = f"See {' '.join(['trimtab', *(error.command_chain or ())])} --help."
+    if isinstance(error, UnknownOptionError) and error.target and "overrides" in signature(error.target).parameters:
+        return f"A recipe key is given without dashes, as in sampling.max_new_tokens=64. {advice}"
+    return advice
 
 
 def _version() -> str:

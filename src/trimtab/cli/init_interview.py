@@ -150,10 +150,13 @@ class Interview:
             with self._spinner("Reading the first rows"):
                 return read_sample(data, named, options)
         except ReadOptionError as error:
-            if not (self._asks and error.choices):
+            if not self._asks:
                 _name_the_option(error)
                 raise
             sheets = dict.fromkeys(error.choices, "")
+        if not sheets:
+            self._say(f"{data} is not UTF-8. Excel on Windows saves as cp1252 in Western Europe and the Americas.")
+            return self._ask("Encoding", "cp1252", lambda name: read_sample(data, named, options | {"encoding": name}))
         return read_sample(data, named, options | {"sheet": self._select("Which sheet?", sheets, next(iter(sheets)))})
 
     def _builder_for(self, file: Path, model: str, sample: DataSample, columns: ColumnChoice | None) -> RecipeBuilder:

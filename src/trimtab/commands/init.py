@@ -57,7 +57,8 @@ _MIN_SHARE_OF_ANSWERS = 0.9
 _MAX_LISTED_LABELS = 30
 _SFT_COLUMNS = (*CHAT_NAMES, "completion", "response", "output")
 _SOLUTION_COLUMNS = ("answer", "solution", "ground_truth")
-_NUMBER = re.compile(r"[-+$]?\.?\d[\d,./]*%?")
+_NUMBER = re.compile(r"[-+$]?(\.\d+|\d+(,\d{3})*(\.\d*)?)(/\d+)?%?")
+"""A number that `math` reads as one. It leaves out dates such as 09.03.2024 and 3/9/2024, and decimal commas."""
 _GROUP_SIZE = 8
 
 _HEADER = """\

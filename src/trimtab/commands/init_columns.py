@@ -10,9 +10,10 @@ from typing import Any
 
 from trimtab.core.errors import InputError, did_you_mean
 from trimtab.core.records import Row
-from trimtab.data.columns import IMAGE_NAMES, columns_named, header_hints, is_chat_column, map_columns
+from trimtab.data.columns import IMAGE_NAMES, columns_named, header_hints, is_chat_column, map_columns, one_line
 from trimtab.data.errors import RowError
 from trimtab.data.message_formats import is_blank, read_flag
+from trimtab.data.readers.base import cells_of
 from trimtab.data.readers.text import TextFiles
 from trimtab.data.sources import open_tables
 from trimtab.data.unmapped_columns import must_be_checked, value_that_skips
@@ -169,9 +170,10 @@ class DataSample:
         return {}
 
     def _find(self, name: str, flag: str) -> str:
-        matches = [name] if name in self.columns else columns_named(self.columns, [name.strip().lower()])
+        matches = [name] if name in self.columns else columns_named(self.columns, [name])
         if len(matches) != 1:
-            raise InputError(f'{self.path} has no column "{name}".', key=flag, remedy=did_you_mean(name, self.columns))
+            remedy = did_you_mean(name, map(one_line, self.columns))
+            raise InputError(f'{self.path} has no column "{name}".', key=flag, remedy=remedy)
         return matches[0]
 
     def _longest_text(self, answer: str | None) -> tuple[str, ...]:
@@ -215,7 +217,7 @@ def _read_with_hints(path: str, options: Mapping[str, str], hints: Collection[st
     train = {"path": path, "limit": ROWS_TO_PROPOSE_FROM, **options}
     (source,) = Recipe(model="any/model", data={"train": train}).data.train  # It explains a bad path or encoding.
     tables = open_tables(source, "data.train", hints, accepts_text=True)
-    scanned = (row for table in tables if not isinstance(table, TextFiles) for _, _, row in table.scan())
+    scanned = (cells_of(row) for table in tables if not isinstance(table, TextFiles) for _, _, row in table.scan())
     rows = [row for row in islice(scanned, ROWS_TO_PROPOSE_FROM) if isinstance(row, dict)]
     return DataSample(path, rows, list(dict.fromkeys(name for row in rows for name in row if name.strip())), options)
 

@@ -1,5 +1,6 @@
 """Decides which column of a row has which role, such as `prompt` or `completion`, for RL, SFT and DPO."""
 
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from itertools import combinations
@@ -11,7 +12,7 @@ from trimtab.recipe.data import CONTEXT_ROLES
 ColumnMap = dict[str, str]
 """The name of the column that has each role."""
 
-# The names under which datasets usually store each role. Letter case and outer spaces do not matter.
+# The names under which datasets usually store each role. Letter case and spacing do not matter.
 CHAT_NAMES = ("messages", "conversations")
 IMAGE_NAMES = ("image", "images")
 _PROMPT_NAMES = ("prompt", "question", "problem")
@@ -85,9 +86,20 @@ def header_hints(row_format: RowFormat, configured: Mapping[str, str]) -> Collec
     return [name.strip().lower() for name in configured.values()] or usual
 
 
+def one_line(name: str) -> str:
+    """Return a column's name as it would be typed. A spreadsheet's header may hold line breaks and no-break spaces."""
+    return re.sub(r"(\r\n|[^\S\r])+", " ", name.strip())
+
+
+def fold_name(name: str) -> str:
+    """Return the form in which column names are compared."""
+    return one_line(name).lower()
+
+
 def columns_named(columns: Collection[str], names: Collection[str]) -> list[str]:
-    """Return the columns that have one of these lower-case names."""
-    return [column for column in columns if column.strip().lower() in names]
+    """Return the columns that have one of these names, in any letter case and spacing."""
+    folded = set(map(fold_name, names))
+    return [column for column in columns if fold_name(column) in folded]
 
 
 def is_chat_column(column: str) -> bool:
@@ -96,7 +108,7 @@ def is_chat_column(column: str) -> bool:
 
 def missing_column(columns: Collection[str], role: str, hint: str = "", *, name: str | None = None) -> RowError:
     """Return the error for a role that has no column. `name` is the column that `data.columns` asks for."""
-    problem = f'no "{name or role}" column (found: {", ".join(columns) or "none"}).'
+    problem = f'no "{name or role}" column (found: {", ".join(map(one_line, columns)) or "none"}).'
     return RowError(problem, remedy=f"Set data.columns.{role}. {hint}".rstrip(), unclear_role=role)
 
 
@@ -181,7 +193,8 @@ def _map_for_sft(columns: list[str], given: ColumnMap) -> ColumnMap:
     hint = suggest_algorithm(columns, RowFormat.EXAMPLES)
     if prompt or completion:
         raise missing_column(columns, "completion" if prompt else "prompt", hint)
-    problem = f"SFT needs messages, text, or prompt and completion (found: {', '.join(columns) or 'none'})."
+    found = ", ".join(map(one_line, columns)) or "none"
+    problem = f"SFT needs messages, text, or prompt and completion (found: {found})."
     remedy = f"Name yours in data.columns, under those roles. {hint}".rstrip()
     raise RowError(problem, remedy=remedy, unclear_role="prompt")
 
@@ -214,7 +227,7 @@ def _find_ambiguous_prompt(columns: list[str]) -> str | None:
 def _find(columns: Collection[str], *names: str) -> str | None:
     """Return the column with the first of these names. An exact match wins over one that differs in case or spaces."""
     for name in names:
-        matches = [name] if name in columns else columns_named(columns, [name.strip().lower()])
+        matches = [name] if name in columns else columns_named(columns, [name])
         if len(matches) > 1:
             raise RowError(f"the columns {', '.join(matches)} differ only in case or spacing.", remedy="Rename one.")
         if matches:

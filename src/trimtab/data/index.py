@@ -12,10 +12,11 @@ from typing import Any, Generic, Protocol, TypeVar
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
 from trimtab.core.text import plural
+from trimtab.data.columns import one_line
 from trimtab.data.errors import RowError
 from trimtab.data.images import ImageLoader
 from trimtab.data.input_hashes import InputHashes
-from trimtab.data.readers.base import Skipped, Table
+from trimtab.data.readers.base import Malformed, Skipped, Table
 from trimtab.data.rows import RowParser
 from trimtab.data.sources import open_tables
 from trimtab.recipe.algorithm_specs import RowFormat
@@ -66,11 +67,18 @@ class RowIndex(Generic[T]):
         self._locators = array("q")
         self._image_checksums = array("I")
         """One per row, up to the last row that has an image file."""
+        self._error_texts = 0
+        self._first_error_text = ""
         digest = hashlib.sha256()
         for position, (source, parser) in enumerate(zip(sources, self._parsers, strict=True)):
             for table, locator, line, row in islice(self._scan(source, key, parser), source.limit):
                 loader = ImageLoader(table.folder, verify=verify_images)
                 try:
+                    if isinstance(row, Malformed):
+                        if reason := _why_unusable(row, parser):
+                            self.dropped[reason] += 1
+                            continue
+                        row = row.cells
                     parsed = self._parse(position, row, len(self), loader)
                     drop_reason = parsed if isinstance(parsed, str) else inspect(parsed)
                 except RowError as error:
@@ -80,6 +88,8 @@ class RowIndex(Generic[T]):
                 if drop_reason:
                     self.dropped[drop_reason] += 1
                     continue
+                if (suspects := table.error_texts(row)) and (needed := parser.needed(suspects, row)):
+                    self._note_error_text(table.where(line), needed[0], row)
                 digest.update(_FINGERPRINT_ENCODER.encode(row).encode())
                 for image in loader.images:
                     digest.update(image)
@@ -117,6 +127,19 @@ class RowIndex(Generic[T]):
         """Return the `name` of a row's source."""
         return self._parsers[bisect_right(self.source_ends, number)].source
 
+    def describe_error_texts(self) -> str | None:
+        """Return a warning if some rows were kept although a cell that the job reads has a text such as #N/A."""
+        if not self._error_texts:
+            return None
+        return (
+            f"{self._first_error_text}, which is how a spreadsheet saves an error. Such cells are read as text, "
+            f"in {plural(self._error_texts, 'row')}. Correct or clear them, unless that text is meant."
+        )
+
+    def _note_error_text(self, where: str, column: str, row: Mapping[str, str]) -> None:
+        self._error_texts += 1
+        self._first_error_text = self._first_error_text or f'{where}: "{one_line(column)}" is {row[column]}'
+
     def _scan(self, source: SourceConfig, key: str, parser: RowParser) -> Iterator[tuple[Table, int, int, Any]]:
         accepts_text = parser.row_format == RowFormat.EXAMPLES
         for table in open_tables(source, key, parser.header_hints, accepts_text=accepts_text):
@@ -141,6 +164,15 @@ class RowIndex(Generic[T]):
             if not isinstance(row, Mapping):
                 raise RowError(f"{key} returned a {type(row).__name__}.", remedy="It must return the row as a dict.")
         return self._parsers[source].parse(row, number, loader)
+
+
+def _why_unusable(row: Malformed, parser: RowParser) -> str | None:
+    """Return the reason to drop a worksheet's row with error cells, or None if the job reads none of them."""
+    needed = parser.needed(row.bad_columns, row.cells)
+    for column in needed:
+        if not row.cells.get(column):  # A formula that was never calculated has a value, which must not be lost.
+            raise row.bad_columns[column]
+    return f'the error {row.cells[needed[0]]} in "{one_line(needed[0])}"' if needed else None
 
 
 def _load_map(data: DataConfig, source: SourceConfig, source_key: str) -> tuple[Any, str]:

@@ -5,7 +5,7 @@ A row's prompt, with its system prompt, history, tools and template variables, i
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from trimtab.data.cells import Cells
 from trimtab.data.columns import (
     IMAGE_NAMES,
     ColumnMap,
+    columns_named,
     header_hints,
     is_chat_column,
     map_columns,
@@ -55,6 +56,8 @@ class _Schema(NamedTuple):
     """The columns that have no role, and must not be left out silently."""
     is_simple: bool
     """Whether the row has only a prompt and its answers, so that the fast path may apply."""
+    unused: list[str]
+    """The columns that are only metadata."""
 
 
 class RowParser:
@@ -91,7 +94,7 @@ class RowParser:
 
     def parse(self, row: Row, number: int, image_loader: ImageLoader) -> ParsedRow | str:
         """Return the parsed row, or the reason to drop it. `number` is the id of a row that has none of its own."""
-        columns, to_check, is_simple = self.schema_of(tuple(row))
+        columns, to_check, is_simple, _ = self.schema_of(tuple(row))
         values = {role: row[column] for role, column in columns.items()}
         row_id = str(number if "id" not in values or is_blank(values["id"]) else values["id"])
         if is_simple and (simple := self._parse_simple(row_id, row, values)):
@@ -124,6 +127,15 @@ class RowParser:
                 if column not in self.column_roles.setdefault(role, []):
                     self.column_roles[role].append(column)
         return self._schemas[names]
+
+    def needed(self, columns: Collection[str], row: Row) -> list[str]:
+        """Return those of these columns of an unmapped row that the model, a reward or the user's code may read."""
+        ignored = columns_named(columns, self._data.ignore)
+        if self._data.map is not None:
+            return [column for column in columns if column not in ignored]
+        schema = self.schema_of(tuple(row))
+        unread = {*schema.unused, *ignored} - {*schema.columns.values()}
+        return [column for column in columns if column not in unread]
 
     def hash_inputs(self, parsed: ParsedRow) -> list[TurnHashes]:
         """Hash what the model is given before each answer, up to the last one that it learns or writes."""
@@ -175,7 +187,7 @@ class RowParser:
             and not is_chat_column(columns["prompt"])
             and not (to_check or "id" in data.columns or data.ignore)
         )
-        return _Schema(columns, to_check, is_simple)
+        return _Schema(columns, to_check, is_simple, [] if has_environment else unmapped)
 
     def _parse_simple(self, row_id: str, row: Row, values: dict[str, Any]) -> Task | ChatRow | None:
         """The fast path for the commonest rows. Returns None unless the prompt and the answers are ordinary text."""

@@ -200,10 +200,11 @@ class AgentPool:
             self._names.append(name)
             for task in self._tasks_by_columns.values() if is_required and name not in _SUPPLIED else ():
                 if _named_values(task).keys().isdisjoint((name, name.lower())):
+                    others = ", ".join([*task.roles, *_SUPPLIED])
                     raise InputError(
                         f'its parameter "{name}" is not a column of task {task.id} (found: {", ".join(task.row)}).',
                         key=_KEY,
-                        remedy=f"Rename it, or give it a default. An agent may also take {', '.join(_SUPPLIED)}.",
+                        remedy=f"Rename it, or give it a default. An agent may also take {others}.",
                     )
 
     def _read_outcomes(self) -> None:

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from trimtab.core.errors import InputError
 from trimtab.data.errors import RowError
+from trimtab.data.readers.base import cells_of
 from trimtab.data.rows import RowParser
 from trimtab.data.sources import open_tables
 from trimtab.data.trained_columns import ColumnRoles, TrainedColumns
@@ -41,6 +42,6 @@ def _roles_in_files(run: SavedRun) -> ColumnRoles | None:
     for source in sources:
         for table in open_tables(source, "data.train", parser.header_hints, accepts_text=False):
             for _, _, row in islice(table.scan(), _ROWS_TO_READ):
-                if isinstance(row, dict):
-                    parser.schema_of(tuple(row))
+                if isinstance(cells := cells_of(row), dict):
+                    parser.schema_of(tuple(cells))
     return parser.column_roles

@@ -5,6 +5,7 @@ bound its tokens.
 """
 
 import heapq
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
@@ -27,6 +28,8 @@ from trimtab.preprocess.scored_rows import ScoredRow, ScoredRowParser
 from trimtab.recipe.algorithm_specs import RowFormat
 from trimtab.recipe.data import CONTEXT_ROLES, DEFAULT_CHUNK_TOKENS, DataConfig, SourceConfig
 from trimtab.rewards.scorer import Scorer
+
+log = logging.getLogger(__name__)
 
 _FIRST_ROWS = {RowFormat.PROMPTS: 2000, RowFormat.EXAMPLES: 256, RowFormat.PAIRS: 256}
 _FIRST_ROWS_BYTES = {RowFormat.PROMPTS: 4 * 2**20, RowFormat.EXAMPLES: 2**19, RowFormat.PAIRS: 2**19}
@@ -76,12 +79,12 @@ class RowScan:
             shared |= {"source": source.name, "reward_key": reward_key}
             own_data = _without_roles_of_other_rewards(data, row_format, scorer, reward_key) if scorer else data
             own_data = own_data.for_source(source)
-            if is_scored_example:
+            is_for_reward = partial(scorer.accepts_role, reward_key=reward_key) if scorer else None
+            if is_for_reward and is_scored_example:
                 may_be_held_out = key == "data.eval" or isinstance(data.eval, float)
                 shared["may_be_held_out"] = may_be_held_out and bool(scorer and scorer.has_rewards(reward_key))
                 shared["skips_text"] = len(sources) > 1 and not source.reward  # The reward may be meant for the others.
-                return ScoredRowParser(own_data, row_format, **shared)
-            is_for_reward = partial(scorer.accepts_role, reward_key=reward_key) if scorer else None
+                return ScoredRowParser(own_data, row_format, reward_takes=is_for_reward, **shared)
             return RowParser(own_data, row_format, needs_prompt=needs_prompt, is_for_reward=is_for_reward, **shared)
 
         reward_keys = data.reward_keys(key) if data.own_rewards else ["reward"] * len(sources)
@@ -92,6 +95,8 @@ class RowScan:
             parser.unused_columns, parser.column_roles = self.parser.unused_columns, self.parser.column_roles
         self._chosen: ChosenRows | None = None
         self._read()
+        if warning := self.index.describe_error_texts():
+            log.warning("%s", warning)
         if key == "data.train" and row_format != RowFormat.PROMPTS:
             self._check_keys_have_effect()
 

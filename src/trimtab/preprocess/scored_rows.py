@@ -1,6 +1,6 @@
 """Reads the rows of SFT and DPO as tasks too, so that a reward can score the answers that the model generates."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from trimtab.core.records import Prompt, Row, Task
@@ -39,6 +39,7 @@ class ScoredRowParser(RowParser):
         default_system: str | None,
         may_be_held_out: bool,
         skips_text: bool = False,
+        reward_takes: Callable[[str], bool] = lambda name: False,
         trained: TrainedColumns | None = None,
         source: str | None = None,
         reward_key: str = "reward",
@@ -54,6 +55,16 @@ class ScoredRowParser(RowParser):
             reward_key=reward_key,
         )
         self._may_be_held_out, self._skips_text = may_be_held_out, skips_text
+        self._reward_takes = reward_takes
+
+    def needed(self, columns: Collection[str], row: Row) -> list[str]:
+        needed = super().needed(columns, row)
+        if self._may_be_held_out and self._data.map is None:
+            ignored = columns_named(columns, self._data.ignore)
+            needed += self._role_columns(row).values()
+            taken = [name for name in columns if self._reward_takes(name) or self._reward_takes(name.lower())]
+            needed += [name for name in taken if name not in ignored]
+        return [column for column in columns if column in needed]
 
     def parse(self, row: Row, number: int, image_loader: ImageLoader) -> ParsedRow | str:
         parsed = super().parse(row, number, image_loader)
@@ -89,7 +100,7 @@ class ScoredRowParser(RowParser):
 
 
 def _column_for(role: str, name: str, columns: Collection[str]) -> str:
-    matches = [name] if name in columns else columns_named(columns, [name.strip().lower()])
+    matches = [name] if name in columns else columns_named(columns, [name])
     if not matches:
         raise missing_column(columns, role, name=name)
     return matches[0]

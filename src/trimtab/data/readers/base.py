@@ -27,14 +27,17 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Malformed:
-    """What a scan yields in place of a row that cannot be read, if the table `goes_on` after one."""
+    """What a scan yields in place of a row that cannot be read, if the table `goes_on` after one.
+
+    A row with `bad_columns` is always yielded, and can be fetched, since a job may need none of those columns.
+    """
 
     error: InputError
     text: str = ""
     """The row as it is in the file, if it could not be split into columns."""
     cells: Mapping[str, Any] = field(default_factory=dict)
-    bad_columns: Collection[str] = ()
-    """If it could, the `cells` that have no usable value."""
+    bad_columns: Mapping[str, InputError] = field(default_factory=dict)
+    """If it could, the `cells` that have no usable value, each with its error. They hold what the sheet shows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +71,10 @@ class Table(ABC):
     def where(self, number: int) -> str:
         """Return a row's place as an error names it."""
         return f"{self.name} row {number}"
+
+    def error_texts(self, row: Any) -> Collection[str]:
+        """Return the columns of a row whose text may be a spreadsheet's error, in a format that does not mark those."""
+        return ()
 
     def error(self, number: int, problem: str, remedy: str | None = None) -> InputError:
         return InputError(f"{self.where(number)}: {problem}", remedy=remedy)
@@ -146,6 +153,11 @@ class TextTable(Table):
                 yield offset, line, self.decode(raw, line)
                 offset += len(raw)
                 line += 1
+
+
+def cells_of(row: Any) -> Any:
+    """Return a scanned row as its cells, with those that show an error left empty."""
+    return {**row.cells, **dict.fromkeys(row.bad_columns, "")} if isinstance(row, Malformed) else row
 
 
 def drop_arrow_nulls(row: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from trimtab.core.errors import InputError
 from trimtab.core.text import plural
+from trimtab.data.columns import fold_name
 from trimtab.data.readers.base import MAX_ROW_BYTES, Malformed, ReadOptions, ScannedRow, Table, TextTable
 from trimtab.recipe.registry import format_suffix
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 PREVIEW_RECORDS = 30
 """The header is looked for among this many first records that are not blank."""
+_ERROR_TEXTS = frozenset(("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"))
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class CsvFile(TextTable):
 
     def fetch(self, locator: int) -> Any:
         return next(self._records(locator, 1)).to_row(self._names)
+
+    def error_texts(self, row: Any) -> Collection[str]:
+        if _ERROR_TEXTS.isdisjoint(row.values()):
+            return ()
+        return [column for column, text in row.items() if text in _ERROR_TEXTS]
 
     def _why_not_a_row(self, record: Record) -> InputError | None:
         if record.filled == self._header.filled:
@@ -149,7 +156,8 @@ class CsvFile(TextTable):
 
 def find_header(records: Sequence[Record], hints: Collection[str]) -> tuple[int, tuple[int, ...]]:
     """Return the index of the likeliest header, and a score that starts with 1 if it has a name from `hints`."""
-    hinted = [i for i, record in enumerate(records) if any(cell.lower() in hints for cell in record.filled)]
+    names = set(map(fold_name, hints))
+    hinted = [i for i, record in enumerate(records) if any(fold_name(cell) in names for cell in record.filled)]
     if hinted:
         index = next((i for i in hinted if len(records[i].filled) > 1), hinted[0])
         return index, (1, len(records[index].filled))

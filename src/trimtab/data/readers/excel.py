@@ -54,8 +54,8 @@ class ExcelFile(CopiedTable):
                     error = self.error(record.line, "the header is repeated here.", "Delete this row.")
                     yield 0, record.line, self.malformed(Malformed(error, cells=row))
                 elif errors:
-                    bad = [all_names[index] or f"column_{index + 1}" for index in errors]
-                    yield 0, record.line, self.malformed(Malformed(errors[min(errors)], cells=row, bad_columns=bad))
+                    bad = {all_names[index] or f"column_{index + 1}": error for index, error in errors.items()}
+                    yield self._copy(row), record.line, Malformed(errors[min(errors)], cells=row, bad_columns=bad)
                 else:
                     yield self._copy(row), record.line, row
 
