@@ -6,12 +6,12 @@ python -m benchmarks.expert_parallel
 import argparse
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.random_models import save_tiny
-from benchmarks.watching import run_watched
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 512, "head_dim": 128, "moe_intermediate_size": 384}
 SHAPE |= {"num_experts": 32, "num_experts_per_tok": 4}
@@ -53,7 +53,8 @@ def measure(folder: Path, layout: str, options: argparse.Namespace) -> list[str]
     }
     (folder / "recipe.json").write_text(json.dumps(recipe))
     command = [sys.executable, "-m", "benchmarks.cluster", "--run", str(folder / "recipe.json")]
-    run_watched(command, env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
     plan, summary = (json.loads((folder / layout / f"{file}.json").read_bytes()) for file in ("plan", "summary"))
     lines = list(map(json.loads, (folder / layout / "metrics.jsonl").read_bytes().splitlines()))[1:]
     speed = sum(line["trained_tokens"] for line in lines) / sum(line["seconds"] for line in lines)

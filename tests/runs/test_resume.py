@@ -172,6 +172,15 @@ def test_a_resumed_run_keeps_its_plan(recipe):
     assert json.loads(Path("run/plan.json").read_text())["resources"] == plan["resources"]
 
 
+def test_an_earlier_peak_memory_counts_only_under_the_same_plan(recipe):
+    trimtab.train(recipe())
+    Path("run/summary.json").write_text(json.dumps(summary() | {"peak_bytes": 2**50}))
+    trimtab.train(recipe(run={"steps": 3}))
+    assert summary()["peak_bytes"] == 2**50
+    trimtab.train(recipe(run={"steps": 4}, resources={"micro_batch_tokens": 50}))
+    assert 0 < summary()["peak_bytes"] < 2**40
+
+
 def test_a_project_that_was_moved_resumes(recipe, monkeypatch, tmp_path):
     Path("here").mkdir()
     monkeypatch.chdir("here")

@@ -37,9 +37,6 @@ GPUS = torch.cuda.device_count() if find_spec("vllm") else 0
 DTYPE, TOLERANCE = ("float16", 0.03) if GPUS else ("float32", 2e-4)
 ENDS = (2, 11, 12, 13)
 WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 128}
-only_installed = pytest.mark.skipif(
-    not find_spec("vllm"), reason="Left out for time. Put .vllm on PYTHONPATH to run it."
-)
 
 
 @pytest.fixture(autouse=True)
@@ -98,9 +95,9 @@ def trained(policy):
     [
         pytest.param("qwen3_moe", {"method": "full"}, 1, id="full-experts"),
         pytest.param("qwen3_moe", {"method": "lora"}, 1, id="lora-experts"),
-        pytest.param("qwen3_moe", {"expert_rank": 0}, 1, id="lora-beside-experts", marks=only_installed),
-        pytest.param("qwen3", {"method": "lora"}, 2, id="lora-two-ranks", marks=only_installed),
-        pytest.param("qwen3_moe", {"method": "full"}, 2, id="full-two-ranks", marks=only_installed),
+        pytest.param("qwen3_moe", {"expert_rank": 0}, 1, id="lora-beside-experts"),
+        pytest.param("qwen3", {"method": "lora"}, 2, id="lora-two-ranks"),
+        pytest.param("qwen3_moe", {"method": "full"}, 2, id="full-two-ranks"),
     ],
 )
 def test_vllm_samples_from_the_current_weights(tiny, tmp_path, monkeypatch, family, tuning, tp_size):
@@ -193,10 +190,10 @@ def test_vllm_quantizes_the_base_as_qlora_does(tiny):
     [
         pytest.param("lora", {"workers": 1}, id="lora-alone"),
         pytest.param("full", {"workers": 1, "sampler_devices": 1}, id="full-split"),
-        pytest.param("full", {"workers": 1}, id="full-alone", marks=only_installed),
-        pytest.param("full", {"workers": 2, "sharding": True}, id="full-sharded", marks=only_installed),
-        pytest.param("lora", {"workers": 2, "sharding": True}, id="lora-sharded", marks=only_installed),
-        pytest.param("qlora", {"workers": 1}, id="qlora-alone", marks=only_installed),
+        pytest.param("full", {"workers": 1}, id="full-alone"),
+        pytest.param("full", {"workers": 2, "sharding": True}, id="full-sharded"),
+        pytest.param("lora", {"workers": 2, "sharding": True}, id="lora-sharded"),
+        pytest.param("qlora", {"workers": 1}, id="qlora-alone"),
     ],
 )
 def test_a_run_learns_from_what_vllm_samples(tiny, recipe, method, resources):

@@ -170,10 +170,12 @@ class Roofline:
         return seconds
 
     def vllm_sync_seconds(self, stats: ModelStats) -> float:
-        """Return the time per step to pass the weights from a worker to its vLLM engine."""
+        """Return the time per step to pass the weights from a worker to its vLLM engine, and to put it to sleep."""
         size, ranks = stats.dtype_bytes * stats.trainable, self._dims.sampler_parallel
         if self._trains_adapter:  # It goes to the host, into a file, and from there to each rank.
             seconds = 2 * size * (1 / self._offload_bandwidth + 1 / _FILE_BANDWIDTH)
+            if self._is_gpu and not self._dims.sampler_devices:  # vLLM copies its weights to the host at every sleep.
+                seconds += stats.frozen_bytes / ranks / self._offload_bandwidth
         else:  # Three copies on the device: into the shared buffer, out of it, and into the model.
             seconds = 2 * size * (2 + 1 / ranks) / self._bandwidth
             if self._is_gpu:  # The buffer is copied to each of the engine's other GPUs.

@@ -164,6 +164,7 @@ class RunStart:
                 )
         has_progress = folder.has_progress()
         given = given_after_resume(folder.given_keys(), given_recipe) if has_progress else given_keys(given_recipe)
+        has_same_plan = folder.stored_plan().get("resources") == execution.plan.resources
         folder.begin(
             self.checkpoint,
             to_tree(job.recipe),
@@ -180,7 +181,7 @@ class RunStart:
             best_step=best if job.recipe.run.keep_best and best in folder.checkpoints.steps() else None,
             tracking_id=folder.summary.get("tracking_id") or token_hex(6),
             predicted_peak_bytes=execution.plan.peak_bytes,
-            peak_bytes=folder.summary.get("peak_bytes"),
+            peak_bytes=folder.summary.get("peak_bytes") if has_same_plan else None,
             warnings=[],
             error=None,
             stopped_early=None,
