@@ -72,7 +72,10 @@ def test_full_cards_are_passed_over(large):
 @pytest.mark.slow
 def test_vllm_splits_a_sampler_that_no_card_holds_and_staleness_sets_it_apart(large):
     assert not chosen(large(), "8xh100")[1]
+    # In a step this short, moving the engine's weights to the host and back would cost more than idle devices do.
     layout, fits, why = chosen(large(VLLM), "8xh100")
+    assert (fits, layout.sampler_parallel > 1, layout.sampler_devices, "It waits" in why) == (True, True, 4, True)
+    layout, fits, why = chosen(large(VLLM, "algorithm.rows_per_step=64"), "8xh100")
     assert (fits, layout.sampler_parallel > 1, layout.sampler_devices, "turns" in why) == (True, True, 0, True)
     layout, fits, why = chosen(large(VLLM, "algorithm={staleness: 1, rows_per_step: 16}"), "8xh100")
     assert (fits, layout.sampler_devices > 0, "next batch" in why) == (True, True, True)

@@ -28,6 +28,7 @@ from trimtab.job.inputs import Inputs
 from trimtab.job.job import Job, RunnableJob
 from trimtab.models.safetensors_io import TensorReaders, open_tensors
 from trimtab.planner.plan import ExecutionPlan, make_plan, parse_stored_settings
+from trimtab.planner.suggestions import could_use_vllm
 from trimtab.preprocess.chosen_rows import ChosenRows
 from trimtab.preprocess.scan import RowScan
 from trimtab.recipe.fields import replace_key
@@ -258,7 +259,7 @@ def _plan(job: Job, stored: ExecutionSettings | None) -> ExecutionPlan:
     remedy = _FREE_MEMORY
     if plan.dtype == "float32" and needed - plan.phases["load"]["weights"] // 2 <= plan.capacity_bytes:
         remedy += " It may fit with tuning.dtype=bfloat16."
-    if job.recipe.generates and not job.recipe.uses_vllm and job.budget.backend == "cuda" and job.budget.count > 1:
+    if could_use_vllm(job) and job.budget.count > 1:
         remedy += " With sampling.engine=vllm, the sampler can split the model over the GPUs."
     raise DoesNotFitError(problem, remedy=remedy)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypedDict
 
-_TENSOR_PARTS: Final = ("weights", "gradients", "optimizer", "activations", "cache")
+TENSOR_PARTS: Final = ("weights", "gradients", "optimizer", "activations", "cache")
 
 
 class PhaseMemory(TypedDict):
@@ -94,5 +94,5 @@ class Plan:
 
 def bytes_by_part(phase: PhaseMemory) -> dict[str, int]:
     """Return the parts of a phase's peak, with its overheads added up as one."""
-    tensors: dict[str, int] = {part: phase[part] for part in _TENSOR_PARTS}
+    tensors: dict[str, int] = {part: phase[part] for part in TENSOR_PARTS}
     return tensors | {"overheads": sum(phase["overheads"].values())}

@@ -78,7 +78,7 @@ def _more_gpus(job: Job, *, rough: bool) -> MoreGpus | None:
     counts = [count for count in _GPU_COUNTS if count > job.budget.usable_count]
     if job.budget.kind not in ("cuda", "xpu") or not counts:
         return None
-    for changes in [{}, _VLLM] if _could_use_vllm(job) else [{}]:
+    for changes in [{}, _VLLM] if could_use_vllm(job) else [{}]:
         if _peak_if_it_fits(_on_gpus(job, counts[-1]), changes, rough=rough, trace=False):
             for count in counts:
                 if peak := _peak_if_it_fits(_on_gpus(job, count), changes, rough=rough):
@@ -117,7 +117,7 @@ def _peak_if_it_fits(job: Job, changes: _Changes, *, rough: bool, trace: bool = 
     return peak
 
 
-def _could_use_vllm(job: Job) -> bool:
+def could_use_vllm(job: Job) -> bool:
     """vLLM can help, because it splits the sampler's weights over GPUs."""
     return job.recipe.generates and not job.recipe.uses_vllm and job.budget.backend == "cuda"
 
@@ -130,7 +130,7 @@ def _single_changes(job: Job) -> Iterator[_Changes]:
     """Yield the changes that save memory, first those that affect the result least."""
     recipe, prompts = job.recipe, job.row_stats.prompts
     yield from filter(None, [_unpin(job, BATCH_KEYS), _unpin(job, PARALLEL_KEYS)])
-    if _could_use_vllm(job) and job.budget.count > 1:
+    if could_use_vllm(job) and job.budget.count > 1:
         yield _VLLM
     if recipe.algorithm.spec.rows != RowFormat.EXAMPLES and len(prompts) > 1:
         percentile_95 = int(quantiles(prompts, n=20, method="inclusive")[-1])

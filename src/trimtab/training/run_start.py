@@ -5,7 +5,7 @@ Nothing is written until the weights have loaded, because bad input can turn up 
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
@@ -141,27 +141,27 @@ class RunStart:
         self.folder.point_at(self._home)
         self.folder.inspect()
 
-    def _write_opening_files(self, job: RunnableJob, execution: ExecutionPlan) -> None:
-        folder, given_recipe = self.folder, job.inputs.recipe
-        best, reward = folder.summary.get("best_step"), job.inputs.scorer.fingerprint
-        has_new_reward = folder.summary.get("reward_fingerprint", reward) != reward
-        if self.checkpoint and has_new_reward and job.recipe.algorithm.uses_rollouts:
+    def _warn_of_changed_code(self, job: RunnableJob, functions: Mapping[str, str]) -> None:
+        summary, reward = self.folder.summary, job.inputs.scorer.fingerprint
+        has_new_reward = job.recipe.algorithm.uses_rollouts and summary.get("reward_fingerprint", reward) != reward
+        earlier = summary.get("function_fingerprints", {})
+        changed = ["The reward"] if has_new_reward else []
+        changed += [f"The code of {key}" for key, digest in functions.items() if earlier.get(key, digest) != digest]
+        for subject in changed:
             log.warning(
-                "The reward has changed, and steps 1 to %d were trained with the earlier one. "
+                "%s has changed, and steps 1 to %d were trained with the earlier one. "
                 "To train with this one from the start, use --restart or another run.dir.",
+                subject,
                 self.checkpoint,
             )
-        functions = job.recipe.algorithm.function_fingerprints
+
+    def _write_opening_files(self, job: RunnableJob, execution: ExecutionPlan) -> None:
+        folder, given_recipe = self.folder, job.inputs.recipe
+        best, functions = folder.summary.get("best_step"), job.recipe.algorithm.function_fingerprints
         if job.recipe.env and job.recipe.env.agent:
             functions = functions | {"env.agent": fingerprint(agent_identity(job.recipe.env.agent))}
-        for key, digest in functions.items():
-            if self.checkpoint and folder.summary.get("function_fingerprints", {}).get(key, digest) != digest:
-                log.warning(
-                    "The code of %s has changed, and steps 1 to %d were trained with the earlier one. "
-                    "To train with this one from the start, use --restart or another run.dir.",
-                    key,
-                    self.checkpoint,
-                )
+        if self.checkpoint:
+            self._warn_of_changed_code(job, functions)
         has_progress = folder.has_progress()
         given = given_after_resume(folder.given_keys(), given_recipe) if has_progress else given_keys(given_recipe)
         has_same_plan = folder.stored_plan().get("resources") == execution.plan.resources
@@ -194,7 +194,7 @@ class RunStart:
             rows=job.dataset.counts(),
             column_roles=job.inputs.column_roles,
             fingerprints=fingerprints(job),
-            reward_fingerprint=reward,
+            reward_fingerprint=job.inputs.scorer.fingerprint,
             function_fingerprints=functions,
             longest_prompt=max(job.row_stats.prompts),
             rotary_length=rotary_length(job, execution.longest),

@@ -162,8 +162,14 @@ def _with_fsdp(
         gradients=per_gradient * layer_trainable,
         activations=unsharded.learn.get("activations", 0),
     )
-    at_end = on_device(unsharded.learn) + Counter(weights=root, gradients=per_gradient * stats.non_layer_trainable)
-    learn = max(at_start, in_layer, at_end, key=Counter.total)
+    # Tied embeddings get two gradients, which are then added. The root is freed before its gradient is reduced.
+    root_trainable = stats.non_layer_trainable if query.backward else 0
+    copies = 2 if root_trainable < 2 * stats.vocab_size * stats.hidden_size else 1
+    at_end = on_device(unsharded.learn) + Counter(weights=root, gradients=copies * stats.dtype_bytes * root_trainable)
+    reducing = on_device(unsharded.learn) + Counter(
+        gradients=round((per_gradient + 4 * trained_share) * root_trainable)
+    )
+    learn = max(at_start, in_layer, at_end, reducing, key=Counter.total)
     optimizer = on_device(unsharded.optimizer)
     optimizer["activations"] = 0 if on_host else round(unsharded.optimizer.get("activations", 0) * trained_share)
     state = round(unsharded.offloaded_state * trained_share) + (shards(unsharded.optimizer).total() if on_host else 0)

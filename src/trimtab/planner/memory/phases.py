@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from trimtab.core.plan import TENSOR_PARTS
 from trimtab.core.records import NO_LIMIT
 from trimtab.core.settings import ExecutionSettings
 from trimtab.job.job import Job
@@ -12,7 +13,6 @@ from trimtab.planner.memory.sampler_tensors import SamplerTensors
 from trimtab.planner.trace.queries import TensorBytes, VisionQuery
 from trimtab.planner.workload import Workload
 
-_KINDS = ("weights", "gradients", "optimizer", "activations", "cache")
 _PHASES = ("load", "sample", "learn", "optimizer", "evaluate", "save")
 _SNAPSHOT = "checkpoint being written"
 _PIXEL_COPIES = 3
@@ -179,7 +179,7 @@ class MemoryModel:
             stats = max(all_stats, key=lambda stats: overheads.staging_bytes(stats, budget))
             if not has_sampler:  # A sampler reads all the experts.
                 stats = replace(stats, staging_bytes=stats.staging_bytes_per_rank(self._dims))
-        tensors = {kind: usage.get(kind, 0) for kind in _KINDS}
+        tensors = {kind: usage.get(kind, 0) for kind in TENSOR_PARTS}
         transfers = self._sampler.transfer_bytes > 0
         all_overheads = add_bytes(
             self._worker_overheads() if budget.shares_host_memory else {},
