@@ -28,7 +28,7 @@ def test_each_rank_scores_as_one_process_and_can_sample_alone(tiny):
     def split_policy(rank):
         group, alone = ThreadGroup(2, rank), RankGroup()
         groups = {"world": group, "replicas": group, "sequence": group, "model_parallel": group}
-        mesh = SimpleNamespace(sharding=False, tensor=alone, alone=alone, **groups)
+        mesh = SimpleNamespace(sharding=False, tensor=alone, expert=alone, alone=alone, **groups)
         return parallelize(make_policy(tiny()), mesh).policy
 
     whole, ranks, samples = make_policy(tiny()), [split_policy(0), split_policy(1)], group_samples()
