@@ -1,6 +1,8 @@
 import io
 import json
+import logging
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from rich.console import Console
 
 from tests.runs_support import checkpoints, summary
 from trimtab.cli import main
-from trimtab.cli.display import LiveView, sparkline
+from trimtab.cli.display import LiveView, _ConsoleHandler, sparkline
 from trimtab.cli.generate_view import RowBar
 from trimtab.commands.check_rollouts import showing_priority
 from trimtab.core.progress import StepView
@@ -68,6 +70,39 @@ def test_off_a_terminal_train_prints_plain_lines_and_code_that_loads_the_result(
     names = {}
     exec("\n".join(line.strip() for line in output.partition("Load the result:")[2].splitlines()), names)
     assert any("lora_B" in name and weight.any() for name, weight in names["model"].named_parameters())
+
+
+def test_train_ends_with_commands_that_use_the_result(job, capsys):
+    assert status_of("train", job, "run.steps=1", "run.dir=my run") == 0
+    shown = capsys.readouterr().out.partition("Use the result:\n")[2].partition("Load the result:")[0]
+    chat, serve, export = map(shlex.split, shown.splitlines())
+    assert (chat, serve) == tuple(["trimtab", name, str(Path("my run").resolve())] for name in ("chat", "serve"))
+    assert export[:2] == ["trimtab", "export"]
+    assert status_of(*export[1:]) == 0
+
+
+def test_on_a_terminal_the_opening_summary_wraps_under_its_text_and_paths_stay_whole():
+    screen = io.StringIO()
+    handler = _ConsoleHandler(Console(file=screen, width=30, color_system=None))
+    whole = ["Folder   /a folder/with a very long name", "  trimtab chat 'a folder with a long name'"]
+    for message in ("Rows     512 to train on, 64 held out", "         The fastest plan fits in 2 GiB.", *whole):
+        handler.emit(logging.makeLogRecord({"msg": message, "levelno": logging.INFO}))
+    wrapped = [
+        "Rows     512 to train on, 64",
+        "         held out",
+        "         The fastest plan fits",
+        "         in 2 GiB.",
+    ]
+    assert screen.getvalue().splitlines() == [*wrapped, *whole]
+
+
+@pytest.mark.parametrize("has_agent", [False, True])
+def test_the_planned_time_says_which_limit_it_assumes(job, capsys, has_agent):
+    Path("agent.py").write_text("def run(prompt):\n    return 1\n")
+    assert status_of("plan", job, *(["env.agent=agent.py:run"] if has_agent else [])) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert ("an upper bound, which assumes that every episode reaches env.max_tokens" in shown) == has_agent
+    assert ("if every completion reaches its token limit" in shown) != has_agent
 
 
 def test_among_episodes_of_equal_reward_check_shows_one_with_a_single_sequence():

@@ -208,8 +208,9 @@ def test_a_text_with_one_flag_is_a_classifier(name, answer):
     [
         (
             [{"ask": "q"}],
-            r'line 1: no "prompt" column \(found: ask\)\. Choose the columns with --prompt and --answer\.$',
+            r"not clear which columns to train on \(found: ask\)\. Choose the columns with --prompt and --answer\.$",
         ),
+        ([{"prompt": "q"}, {"ask": "q"}], 'line 2: no "prompt" column'),
         ([{"prompt": "q", "question": "q"}], "could be prompt or question .* --prompt"),
         ([{"text": "T"}, {"text": ["T"]}], "line 2: message 1 of the text is not an object"),
         ([{"chosen": "So A", "rejected": "So B"}, {"chosen": {}, "rejected": ["B"]}], "line 2: .* rejected answer"),

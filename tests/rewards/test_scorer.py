@@ -29,6 +29,18 @@ def test_a_reward_gets_the_parameters_that_it_declares():
     assert episode.rewards == {"reward": 2.0, "reward/seen": seen, "reward/size": 2.0}
 
 
+@pytest.mark.parametrize(
+    ("returned", "logged"),
+    [({"reward": 2, "size": 3}, {"f": 2, "f/size": 3}), ({"reward": 2, "score": 3}, {"f": 3, "f/reward": 2})],
+)
+def test_a_dict_has_its_number_under_score_or_else_under_reward(returned, logged):
+    def f(completion):
+        return returned
+
+    (episode,), _ = score(f, ["a"])
+    assert episode.rewards == logged
+
+
 def test_rewards_are_weighted_and_one_that_abstains_is_left_out():
     def picky(completion):
         return {"a": 10}.get(completion)
@@ -149,7 +161,7 @@ def test_math_gives_zero_when_it_runs_out_of_time():
     [
         ("return completion.nope", r'(?s)score\.py", line 2, in f.*AttributeError'),
         ("return '1'", "must return a number"),
-        ("return {'reward': 1}", 'under "score"'),
+        ("return {'points': 1}", 'under "score" or "reward"'),
     ],
 )
 def test_a_reward_that_always_fails_stops_the_run_with_its_traceback(body, message):

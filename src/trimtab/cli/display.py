@@ -1,7 +1,9 @@
 """Shows a run's progress: a live view on a terminal, and plain lines anywhere else."""
 
 import logging
+import re
 import sys
+import textwrap
 import time
 from collections.abc import Sequence
 from statistics import fmean
@@ -18,6 +20,9 @@ from trimtab.core.text import excerpt, format_seconds
 
 _BARS = "▁▂▃▄▅▆▇█"
 _GRAPH_WIDTH = 30
+_LABEL_WIDTH = 9
+# A line of a run's opening summary that has no path in it. Its label, which may be blank, is padded with spaces.
+_LABELED_LINE = re.compile(rf"[A-Za-z ]{{{_LABEL_WIDTH - 2}}}  \S[^/\\\n]*")
 
 
 def open_display() -> tuple[logging.Handler, Progress]:
@@ -43,8 +48,14 @@ class _ConsoleHandler(logging.Handler):
             return
         is_warning = record.levelno >= logging.WARNING
         style = "yellow" if is_warning else "bold" if hasattr(record, "headline") else ""
+        message = record.getMessage()
+        if _LABELED_LINE.fullmatch(message):
+            width, indent = max(self._console.width, 2 * _LABEL_WIDTH), " " * _LABEL_WIDTH
+            message = textwrap.fill(
+                message, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+            )
         # Paths and code are left for the terminal to wrap, so that they can be copied.
-        self._console.print(Text(record.getMessage(), style=style), soft_wrap=not is_warning)
+        self._console.print(Text(message, style=style), soft_wrap=not is_warning)
 
 
 class LiveSpinner(Progress):

@@ -62,11 +62,21 @@ def _summary(plan: Plan, recipe: Recipe) -> dict[str, str]:
         lines["Offloaded"] = format_bytes(plan.offloaded_bytes) + (" per worker" if "workers" in layout else "")
     if plan.fits:
         step, run = format_seconds(max(1, plan.step_seconds)), format_seconds(plan.run_seconds)
-        condition = ", if every completion reaches its token limit" if recipe.algorithm.uses_rollouts else ""
-        lines["Time"] = f"Roughly {step} per step and {run} for the run{condition}"
+        lines["Time"] = f"Roughly {step} per step and {run} for the run{_time_assumption(recipe)}"
     whole, quantized = format_bytes(plan.serving_bytes["16bit"]), format_bytes(plan.serving_bytes["4bit"])
     lines["Serving"] = f"The trained model needs {whole} for inference, or {quantized} with 4-bit weights"
     return lines
+
+
+def _time_assumption(recipe: Recipe) -> str:
+    if not recipe.algorithm.uses_rollouts:
+        return ""
+    if recipe.env:
+        return (
+            ". That is an upper bound, which assumes that every episode reaches env.max_tokens. "
+            "It leaves out the time that tools or an agent take."
+        )
+    return ", if every completion reaches its token limit"
 
 
 def _layout(plan: Plan) -> dict[str, Any]:

@@ -26,7 +26,8 @@ from trimtab.commands.init_columns import (
 from trimtab.commands.init_presets import MAX_PIXELS, PresetOffer, PresetSizer, max_tokens_with_images
 from trimtab.core.errors import InputError
 from trimtab.core.records import Task
-from trimtab.data.columns import CHAT_NAMES, columns_named
+from trimtab.core.text import excerpt
+from trimtab.data.columns import CHAT_NAMES, columns_named, one_line
 from trimtab.data.errors import ColumnError
 from trimtab.data.messages import text_of
 from trimtab.data.parsed_rows import Document, ParsedRow, conversations_of
@@ -160,6 +161,10 @@ def propose_goal(sample: DataSample, columns: ColumnChoice) -> tuple[Goal | None
     error = min(found, key=lambda error: isinstance(error, ColumnError))
     if isinstance(error, ColumnError):  # There is no recipe yet in which to set data.columns.
         error.remedy = "Choose the columns with --prompt and --answer."
+        is_unknown_format = not (columns or sample.recognized() or sample.has_own_format())
+        if is_unknown_format and 'no "prompt" column' in error.problem:  # The user has never spoken of one.
+            found = excerpt(", ".join(map(one_line, sample.columns)), 300)
+            error.problem = f"{sample.path}: it is not clear which columns to train on (found: {found})."
     raise error
 
 

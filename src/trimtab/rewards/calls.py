@@ -89,10 +89,10 @@ class RewardCall:
     def _parse_one(self, value: Any, logged: Mapping[str, Any]) -> RewardResult:
         extras = dict(logged)
         if isinstance(value, Mapping):
-            if "score" not in value:
-                raise TypeError(f'a reward that returns a dict must put its number under "score" (found: {[*value]})')
+            if (key := "score" if "score" in value else "reward") not in value:
+                raise TypeError(f'a reward\'s dict must have its number under "score" or "reward" (found: {[*value]})')
             extras |= value
-            value = extras.pop("score")
+            value = extras.pop(key)
         if value is not None and not _is_scalar(value):
             raise TypeError(f"a reward must return a number, a dict or None, not {value!r:.80}")
         score = None if value is None else _to_float(value)

@@ -1,6 +1,7 @@
 """The end of a run: the last checkpoint, the saved model, the last evaluation and the closing summary."""
 
 import logging
+import shlex
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from trimtab.core.text import format_bytes, format_seconds, plural
 from trimtab.evaluation.comparison import ScoreComparison, best_step, compare_scores
 from trimtab.evaluation.format import describe_comparison, describe_score, describe_with_others, source_table
 from trimtab.job.job import RunnableJob
+from trimtab.job.model_checks import why_unmergeable
 from trimtab.runs.eval_log import score_summary
 from trimtab.runs.log import HEADLINE
 from trimtab.runs.transactions import publish_model
@@ -66,7 +68,13 @@ def finish_run(state: TrainState, job: RunnableJob, resume_command: str) -> None
     if not is_finished:
         log.info("The run has reached run.max_hours. To continue it, run %s.", resume_command, extra=HEADLINE)
     log.info("")
-    log.info("Load the result:\n%s", "\n".join(f"  {line}" for line in code_to_load(job, state.folder.model)))
+    log.info("Use the result:\n  %s", "\n  ".join(_commands_to_use(job, state.folder.path)))
+    log.info("Load the result:\n  %s", "\n  ".join(code_to_load(job, state.folder.model)))
+
+
+def _commands_to_use(job: RunnableJob, folder: Path) -> list[str]:
+    run, target = shlex.quote(str(folder)), "adapter" if why_unmergeable(job) else "hf"
+    return [f"trimtab chat {run}", f"trimtab serve {run}", f"trimtab export {run} --to {target}"]
 
 
 def _is_saved_model_current(state: TrainState) -> bool:
