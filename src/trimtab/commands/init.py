@@ -163,8 +163,8 @@ def propose_goal(sample: DataSample, columns: ColumnChoice) -> tuple[Goal | None
         error.remedy = "Choose the columns with --prompt and --answer."
         is_unknown_format = not (columns or sample.recognized() or sample.has_own_format())
         if is_unknown_format and 'no "prompt" column' in error.problem:  # The user has never spoken of one.
-            found = excerpt(", ".join(map(one_line, sample.columns)), 300)
-            error.problem = f"{sample.path}: it is not clear which columns to train on (found: {found})."
+            listing = excerpt(", ".join(map(one_line, sample.columns)), 300)
+            error.problem = f"{sample.path}: it is not clear which columns to train on (found: {listing})."
     raise error
 
 
