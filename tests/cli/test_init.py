@@ -8,8 +8,9 @@ import pytest
 import trimtab
 from tests.cli.test_commands import status_of
 from tests.runs_support import summary
-from trimtab.commands.init import Goal, propose_goal, recipe_text
+from trimtab.commands.init import recipe_text
 from trimtab.commands.init_columns import ColumnChoice, read_sample
+from trimtab.commands.init_goal import Goal, propose_goal
 from trimtab.planner.presets import Preset
 from trimtab.recipe.scalars import infer_types
 from trimtab.recipe.yaml_io import parse_yaml

@@ -111,7 +111,7 @@ def test_the_kv_cache_holds_only_what_each_layer_needs(tiny, family, values_per_
         ("lfm2", "sequence_parallel", "recurrent layers.*resources.sharding"),
         ("qwen3_next", "tensor_parallel", "recurrent layers.*resources.sharding"),
         ("qwen3_moe", "tensor_parallel", "cannot split.*resources.sequence_parallel"),
-        ("olmo3", "tensor_parallel", "cannot split.*resources.sharding"),
+        ("gemma4", "tensor_parallel", "cannot split.*resources.sharding"),
     ],
 )
 def test_a_layout_that_a_family_cannot_run_is_refused_with_another(tiny, family, key, words):

@@ -18,19 +18,18 @@ from rich.text import Text
 from trimtab.cli import init_view as view
 from trimtab.cli.check_view import show_row
 from trimtab.cli.init_questions import MenuItem, questions_for
-from trimtab.commands.init import (
+from trimtab.commands.init import RecipeBuilder, check_model
+from trimtab.commands.init_columns import DEMO_DATA, ColumnChoice, DataSample, read_sample
+from trimtab.commands.init_goal import (
     NO_REWARD,
     OWN_REWARD,
     REWARD_QUESTIONS,
     Goal,
-    RecipeBuilder,
-    check_model,
     default_algorithm,
     default_reward,
     parse_reward_argument,
     propose_goal,
 )
-from trimtab.commands.init_columns import DEMO_DATA, ColumnChoice, DataSample, read_sample
 from trimtab.commands.init_presets import PresetOffer, require_a_fit
 from trimtab.commands.init_review import ALGORITHM_DESCRIPTIONS, reward_descriptions
 from trimtab.core.errors import InputError

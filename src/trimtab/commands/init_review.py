@@ -1,6 +1,7 @@
 """What `trimtab init` and the studio say about a new recipe: its choices, its review and its warnings."""
 
-from trimtab.commands.init import NO_REWARD, Goal, RecipeBuilder
+from trimtab.commands.init import RecipeBuilder
+from trimtab.commands.init_goal import NO_REWARD, Goal
 from trimtab.commands.init_presets import PresetOffer, describe_capacity, dropped_row_warnings
 from trimtab.core.plan import Plan
 from trimtab.core.text import format_bytes, format_count, format_seconds, plural

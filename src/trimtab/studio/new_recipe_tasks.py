@@ -6,19 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trimtab.commands.check_report import RowText
-from trimtab.commands.init import (
+from trimtab.commands.init import RecipeBuilder, check_model
+from trimtab.commands.init_columns import ColumnChoice, DataSample, read_sample
+from trimtab.commands.init_goal import (
     NO_REWARD,
     OWN_REWARD,
     REWARD_QUESTIONS,
     Goal,
-    RecipeBuilder,
-    check_model,
     default_algorithm,
     default_reward,
     parse_reward_argument,
     propose_goal,
 )
-from trimtab.commands.init_columns import ColumnChoice, DataSample, read_sample
 from trimtab.commands.init_presets import require_a_fit
 from trimtab.commands.init_review import ALGORITHM_DESCRIPTIONS, review_lines, review_warnings, reward_descriptions
 from trimtab.core.errors import InputError
