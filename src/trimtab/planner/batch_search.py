@@ -59,7 +59,7 @@ class BatchSearch:
             could_win = best_case * _AS_FAST < min(map(self._seconds, fitting))
             if could_win and predictor.memory.lower_bound(offload) <= limit and (best := self._fit(options, limit)):
                 fitting.append(best)
-        return min(fitting, key=self._seconds)
+        return self._with_least_offload(min(fitting, key=self._seconds), limit)
 
     def fastest(self) -> ExecutionSettings:
         """Return the fastest settings, whatever memory they need."""
@@ -84,6 +84,21 @@ class BatchSearch:
 
     def _seconds(self, settings: ExecutionSettings) -> float:
         return self._predictor.learning_seconds(settings) + self.sampling_seconds(settings)
+
+    def _with_least_offload(self, settings: ExecutionSettings, limit: int) -> ExecutionSettings:
+        """Return the same batch sizes with the least offloading that fits.
+
+        Each choice of offloading gets batch sizes that are only nearly the fastest, so a needless one can win.
+        """
+        predictor = self._predictor
+        activations = ("activations",) if "activations" in settings.learner.offload else ()
+        for offload in self._state_offloads():
+            option = settings.with_changes(offload=activations + offload)
+            if option == settings:
+                break
+            if predictor.memory.lower_bound(offload) <= limit and predictor.peak_bytes(option) <= limit:
+                return option
+        return settings
 
     def _fit(self, options: list[ExecutionSettings], limit: int) -> ExecutionSettings | None:
         """Return the fastest of the learner's options within the limit, with the fastest sampling that fits too."""
