@@ -84,7 +84,8 @@ def test_vllm_splits_a_sampler_that_no_card_holds_and_staleness_sets_it_apart(la
 @pytest.mark.slow
 def test_nothing_is_offloaded_if_the_same_batches_fit_without_it(large):
     write_rows("rows.jsonl", [{"question": "word " * 45, "answer": "7"}] * 100)
-    recipe = large(VLLM, "algorithm.rows_per_step=64", "resources={workers: 16, sharding: true, tensor_parallel: 1}")
+    layout = "resources={workers: 16, sharding: true, tensor_parallel: 1, sequence_parallel: 1, sampler_parallel: 8}"
+    recipe = large(VLLM, "algorithm.rows_per_step=64", "sampling.max_new_tokens=1024", layout)
     predictor = Predictor.of(job_to_plan(recipe, "2x8xh100")).optimistic()
     settings = LayoutSearch(predictor).best()
     assert (settings.learner.checkpointing, settings.learner.offload) == (True, ())
