@@ -12,7 +12,10 @@ import pytest
 from tests.studio_support import make_run
 from trimtab.cli import main
 from trimtab.core.errors import InputError, TrimtabError
+from trimtab.job.defaults import with_answer_sampling
+from trimtab.recipe.changes import given_keys
 from trimtab.recipe.schema import Recipe
+from trimtab.recipe.stored import to_tree
 from trimtab.studio.draft import RecipeDraft
 from trimtab.studio.run_index import RunIndex
 from trimtab.studio.worker import TaskWorker
@@ -170,3 +173,32 @@ def test_bad_arguments_are_refused_by_name(capsys):
             with pytest.raises(SystemExit, match="2"):
                 main(["studio", argument])
             assert words in capsys.readouterr().err
+
+
+SCORED_SFT = "model: a/b\ndata: {train: rows.csv, eval: 0.1}\nreward: exact\nalgorithm: {name: sft}\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SCORED_SFT,
+        SCORED_SFT + "sampling: {temperature: 1}",
+        TEXT + "algorithm: {name: grpo, resample: {}}",
+        TEXT + "algorithm: {name: dapo, resample: null}\nenv: {tools: [python]}",
+        "model: a/b\ndata: {train: [{path: a.csv, columns: {system: null}, reward: {use: regex, args: {a: []}}}]}",
+    ],
+)
+def test_start_trains_the_recipe_that_the_terminal_would(text):
+    Path("mine.yaml").write_text(text)
+    (draft := RecipeDraft()).open_file(Path("mine.yaml"))
+    written = RunIndex("runs").launcher.write_recipe("a", draft.require_recipe())
+    started, typed = (Recipe.load(file, "run.dir=runs/a") for file in (written, "mine.yaml"))
+    assert to_tree(with_answer_sampling(started, 10)) == to_tree(with_answer_sampling(typed, 10))
+    assert given_keys(started) == given_keys(typed)
+
+
+def test_a_copy_of_an_sft_run_decodes_as_the_run_did():
+    Path("mine.yaml").write_text(SCORED_SFT + "sampling: {temperature: 1, max_new_tokens: 256}")
+    run = Recipe.load("mine.yaml")
+    (draft := RecipeDraft()).open_stored("a", to_tree(run), [])
+    assert with_answer_sampling(draft.require_recipe(), 10).sampling.model_dump() == run.sampling.model_dump()

@@ -30,6 +30,13 @@ def to_tree(value: Any) -> Any:
     return f"{IN_MEMORY} {getattr(value, '__name__', type(value).__name__)}>"
 
 
+def given_tree(value: Any) -> Any:
+    """Like `to_tree`, but with just the keys that the user set. Some defaults apply only to a key that is left out."""
+    if isinstance(value, BaseModel):
+        return {name: given_tree(item) for name, item in value if name in value.model_fields_set}
+    return [given_tree(item) for item in value] if isinstance(value, list | tuple) else to_tree(value)
+
+
 def secrets_of(recipe: Recipe) -> Secrets:
     """Return the recipe's credentials and the values of its variables, which no log or record may show."""
     return Secrets.of(to_tree(recipe))

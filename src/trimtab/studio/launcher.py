@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from trimtab.core.errors import InputError
 from trimtab.recipe.credentials import credentials_in, without_credentials
 from trimtab.recipe.schema import Recipe
-from trimtab.recipe.stored import to_tree
+from trimtab.recipe.stored import given_tree
 from trimtab.recipe.yaml_io import dump_yaml
 from trimtab.runs.files import write_atomically
 from trimtab.runs.lock import LockHolder
@@ -67,7 +67,7 @@ class Launcher:
     def write_recipe(self, name: str, recipe: Recipe) -> Path:
         """Write a recipe for a command. Its paths are absolute, and its credentials go through `environment`."""
         file = self.output_file(name).with_suffix(".yaml")
-        tree = to_tree(recipe)
+        tree = given_tree(recipe)
         self._credentials[name] = credentials_in(tree)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

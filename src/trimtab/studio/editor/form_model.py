@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from trimtab.recipe.algorithm_specs import ADVANTAGES, LOSSES, RowFormat
+from trimtab.recipe.changes import given_keys
 from trimtab.recipe.env import URL_SCHEMES
 from trimtab.recipe.fields import Mark, as_list, choices_of, is_within, schema_keys, section_of, type_parts
 from trimtab.recipe.registry import BUILTIN_TOOLS, REWARDS, TRACKERS
@@ -35,6 +36,8 @@ AUTOCOMPLETE: Mapping[str, Iterable[str]] = {
 """The built-in names that each of these keys takes."""
 _SHORT_SECTIONS = (("env", "agent"), ("env", "hud"))
 _BOUND_SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+_ANSWER_KEYS = {"sampling.temperature", "sampling.max_new_tokens"}
+"""If SFT or DPO leaves these out, their values are chosen when the run starts, and are not the schema's defaults."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +185,7 @@ def _is_number(path: KeyPath) -> bool:
 
 def default_text(key: FormKey, recipe: Recipe) -> str:
     """Return the value that a key would have in this recipe if it were left out, or "" if that is not one value."""
-    if recipe.scores_answers and key.name in ("sampling.temperature", "sampling.max_new_tokens"):
+    if recipe.scores_answers and key.name in _ANSWER_KEYS:
         return "0" if key.name == "sampling.temperature" else ""
     value = None if key.field.is_required() or key.section else key.field.default
     if key.path[:-1] == ("algorithm",) and not key.section:
@@ -217,7 +220,7 @@ def without_defaults(tree: dict[str, Any]) -> dict[str, Any]:
             if (value := value_at(tree, key.path)) is None:
                 continue
             shorter = with_value(tree, key.path, None)
-            if (other := validate_tree(shorter)[0]) and to_tree(other) == to_tree(recipe):
+            if (other := validate_tree(shorter)[0]) and _meaning(other) == _meaning(recipe):
                 tree = shorter
             elif key.is_section_list:
                 prune([child for index in range(len(as_list(value))) for child in key.children(index)])
@@ -226,6 +229,11 @@ def without_defaults(tree: dict[str, Any]) -> dict[str, Any]:
 
     prune(section_keys())
     return tree
+
+
+def _meaning(recipe: Recipe) -> tuple[Any, set[str]]:
+    """Return what two recipes must share to train and score alike."""
+    return to_tree(recipe), _ANSWER_KEYS.intersection(given_keys(recipe) if recipe.scores_answers else ())
 
 
 def hidden_keys(recipe: Recipe, *, gpus: int) -> set[str]:
