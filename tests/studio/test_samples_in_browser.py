@@ -93,11 +93,13 @@ def test_a_search_marks_its_match_and_long_episodes_show_in_full(visit):
 
 def test_before_and_after_shows_the_rows_that_were_mended_or_broken(visit):
     values = {0: [0, 1, 1, *[0] * 11], 2: [0] * 14, 3: [1, 0, 1, *[1] * 11]}
-    write_evaluations(make_run("runs/a"), values, ["easy"] * 3 + ["hard"] * 11)
+    write_evaluations(make_run("runs/a", recipe="algorithm: {name: sft}"), values, ["easy"] * 3 + ["hard"] * 11)
     make_run("runs/none")
     page, _ = visit()
     page.goto("/samples?run=a")
-    page.get_by_role("link", name="Before and after").click()
+    expect_text(page, ".empty", "sft learns from its rows")
+    expect(page.locator(".filters")).to_have_count(0)
+    page.get_by_role("link", name="Read the held-out answers").click()
     expect_text(page, ".figure", re.compile(r"Held-out reward, step 0\s*0.1429"))
     expect_text(page, ".figure", re.compile(r"Mended\s*12\s*of 14 rows"))
     press(page, "Next")

@@ -14,6 +14,7 @@ from trimtab.core.errors import InputError
 from trimtab.core.nested import get_nested
 from trimtab.core.text import format_number, plural
 from trimtab.evaluation.samples import RECORDED_GROUPS_PER_STEP
+from trimtab.recipe.algorithm_specs import ALGORITHMS, RowFormat
 from trimtab.recipe.fields import as_list
 from trimtab.studio.run_index import RunIndex
 from trimtab.studio.run_reader.sample_line import SampleLine
@@ -29,6 +30,7 @@ from trimtab.studio.views.elements import (
     empty_state,
     icon_button,
     labeled,
+    link,
     notice,
     page_url,
     spinner,
@@ -56,7 +58,19 @@ _RECORDED = (
 
 def show_samples(studio: Studio, query: Mapping[str, str]) -> None:
     """`query` has the `run`, and any filters under the names of `SampleFilter`."""
-    show_in_samples_frame(studio, query.get("run", ""), "/samples", partial(_SamplesPage, studio.runs, query))
+    show_in_samples_frame(studio, query.get("run", ""), "/samples", partial(_draw_run, studio.runs, query))
+
+
+def _draw_run(runs: RunIndex, query: Mapping[str, str], name: str) -> None:
+    algorithm = ""
+    with suppress(InputError):
+        algorithm = str(get_nested(runs.stored_recipe(name), "algorithm", "name"))
+    if algorithm in ALGORITHMS and ALGORITHMS[algorithm].rows != RowFormat.PROMPTS:
+        advice = f"`{algorithm}` learns from its rows. It generates answers only for the held-out rows, with a reward."
+        with empty_state("view_column", "No training groups", advice):
+            link("Read the held-out answers", page_url("/before-after", run=name), "button primary")
+    else:
+        _SamplesPage(runs, query, name)
 
 
 class _SamplesPage:
@@ -144,7 +158,7 @@ class _SamplesPage:
         self, groups: list[list[SampleLine]], conditions: SampleFilter, offsets: list[int | None], rest: int | None
     ) -> None:
         if not groups and conditions == SampleFilter():
-            empty_state("view_column", "No samples", "They appear after the first step, except in `sft` and `dpo`.")
+            empty_state("view_column", "No samples", "They appear after the first step.")
         elif not groups:
             empty_state("search_off", "No sample matches", "Widen a filter.")
         for group in groups:
