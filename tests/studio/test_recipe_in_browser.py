@@ -209,3 +209,19 @@ def test_a_newcomer_uploads_a_spreadsheet_and_gets_the_recipe_of_init(visit, tin
     press(page, "Preview data")
     page.get_by_role("dialog").get_by_role("button", name="2").click()
     expect(page.locator(".q-pagination .bg-primary")).to_have_text(["2"])
+
+
+def test_a_double_click_opens_one_dialog_and_leaves_it_open(visit):
+    page, _ = visit("demo")
+    page.wait_for_function("window.did_handshake")
+    page.get_by_role("button", name="Save", exact=True).evaluate("save => { save.click(); save.click() }")
+    expect(page.get_by_role("dialog")).to_have_count(1)
+    type_in(page, "File name", "once")
+    page.locator(".q-dialog__backdrop").dispatch_event("click", {"detail": 2})  # A slower second click lands here.
+    confirm(page, "Save")
+    expect_text(page, ".heading", "once.yaml")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+    press(page, "Save")
+    page.locator(".q-dialog__backdrop").click(position={"x": 5, "y": 5})
+    expect(page.get_by_role("dialog")).to_have_count(0)

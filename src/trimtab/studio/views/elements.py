@@ -189,10 +189,15 @@ def empty_state(icon: str, title: str, advice: str) -> ui.element:
 
 @contextmanager
 def dialog(title: str, classes: str = "") -> Iterator[ui.dialog]:
+    """Open a dialog. A double click on its opener gives just one, and presses nothing in it or behind it."""
+    by_title = ui.context.client.storage.setdefault("dialogs", {})
+    if (earlier := by_title.get(title)) and not earlier.is_deleted:
+        earlier.close()
     with ui.context.client.content, ui.dialog() as element, card(title, classes=f"dialog {classes}") as (_, head):
         with head:
             icon_button("Close", element.close, "close")
-        element.on("hide", element.delete)
+        by_title[title] = element.on("hide", element.delete)
+        element.on("click.capture", js_handler="(event) => event.detail > 1 && event.stopPropagation()")
         yield element
     element.open()
 
