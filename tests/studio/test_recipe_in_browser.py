@@ -213,8 +213,12 @@ def test_a_newcomer_uploads_a_spreadsheet_and_gets_the_recipe_of_init(visit, tin
 
 def test_a_double_click_opens_one_dialog_and_leaves_it_open(visit):
     page, _ = visit("demo")
-    page.wait_for_function("window.did_handshake")
-    page.get_by_role("button", name="Save", exact=True).evaluate("save => { save.click(); save.click() }")
+    go(page, "Recipe")
+    opener = page.get_by_role("button", name="Save", exact=True).element_handle()
+    opener.click()
+    page.get_by_role("dialog").evaluate("dialog => dialog.dataset.first = 1")
+    opener.evaluate("button => button.click()")
+    expect(page.locator("[data-first]")).to_have_count(0)
     expect(page.get_by_role("dialog")).to_have_count(1)
     type_in(page, "File name", "once")
     page.locator(".q-dialog__backdrop").dispatch_event("click", {"detail": 2})  # A slower second click lands here.

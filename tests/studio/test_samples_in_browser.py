@@ -100,7 +100,7 @@ def test_before_and_after_shows_the_rows_that_were_mended_or_broken(visit):
     expect_text(page, ".empty", "sft learns from its rows")
     expect(page.locator(".filters")).to_have_count(0)
     page.get_by_role("link", name="Read the held-out answers").click()
-    expect_text(page, ".figure", re.compile(r"Held-out reward, step 0\s*0.1429"))
+    expect_text(page, ".figure", re.compile(r"Held-out reward, step 0\s*0.143"))
     expect_text(page, ".figure", re.compile(r"Mended\s*12\s*of 14 rows"))
     press(page, "Next")
     expect(page.locator(".held-out-row")).to_have_count(3)

@@ -10,9 +10,9 @@ from operator import attrgetter
 from nicegui import ui
 
 from trimtab.core.errors import InputError
-from trimtab.core.text import plural
+from trimtab.core.text import format_number, plural
 from trimtab.evaluation.changed_rows import RowChange, change_labels
-from trimtab.evaluation.format import describe_comparison, score_label
+from trimtab.evaluation.format import describe_comparison, score_label, score_spec
 from trimtab.studio.run_index import RunIndex
 from trimtab.studio.run_reader.held_out import HeldOutAnswers, StepPair
 from trimtab.studio.run_reader.sample_line import SampleLine
@@ -201,5 +201,6 @@ def _draw_scores(pair: StepPair, source: str | None) -> None:
     scores = [side.score.by_source.get(source or "", side.score) for side in sides]
     for side, score in zip(sides, scores, strict=True):
         label = f"{score_label(side.score, score.metric)}{f' on {source}' if source else ''}, step {side.step:,}"
-        interval = "95% interval {} to {}".format(*map(format_reward, score.interval)) if score.interval else ""
-        stat(label, format_reward(score.mean, [other.mean for other in scores]), interval)
+        spec = score_spec(score)
+        interval = f"95% interval {score.interval[0]:{spec}} to {score.interval[1]:{spec}}" if score.interval else ""
+        stat(label, format_number(score.mean, spec), interval)
