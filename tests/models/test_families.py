@@ -110,7 +110,7 @@ def test_the_kv_cache_holds_only_what_each_layer_needs(tiny, family, values_per_
     [
         ("lfm2", "sequence_parallel", "recurrent layers.*resources.sharding"),
         ("qwen3_next", "tensor_parallel", "recurrent layers.*resources.sharding"),
-        ("qwen3_moe", "tensor_parallel", "cannot split.*resources.sequence_parallel"),
+        ("qwen3_moe", "tensor_parallel", "cannot split.*resources.sequence_parallel.*resources.expert_parallel"),
         ("gemma4", "tensor_parallel", "cannot split.*resources.sharding"),
     ],
 )

@@ -154,6 +154,9 @@ def test_sharding_with_one_worker_is_said_to_do_nothing(recipe):
 def test_a_sampler_too_large_for_one_card_gets_vllm_suggested_and_then_fits(large, capsys):
     plan = make_plan(job_to_plan(large(), "2x8xh100")).plan
     assert (plan.fits, plan.suggestions[0]["overrides"], plan.more_gpus) == (False, [VLLM], None)
+    assert "built-in sampler needs all the weights" in plan.notes[0]
+    small_nodes = make_plan(job_to_plan(large(VLLM), "2x2xrtx4090"), suggest=False).plan
+    assert "More nodes would not help" in small_nodes.notes[0]
     main(["plan", "job.yaml", VLLM, "--machine", "2x8xh100"])
     shown = capsys.readouterr().out
     counts, sizes = (

@@ -74,6 +74,8 @@ def _check_attention(dims: ParallelDims, spec: ModelSpec, files: ModelFiles) -> 
         else:
             reason = "has layers whose matrices trimtab cannot split"
             remedy += " For long sequences, use resources.sequence_parallel."
+        if lacks_tp and spec.capabilities.custom_attention and num_experts(spec.text_config) > 1:
+            remedy += " To divide its experts, use resources.expert_parallel."
         key = "resources.tensor_parallel" if lacks_tp else "resources.sequence_parallel"
         raise InputError(f"{files.name} ({spec.config.model_type}) {reason}.", key=key, remedy=remedy)
     num_heads, num_kv_heads = spec.text_config.num_attention_heads, kv_shape(spec.text_config).heads

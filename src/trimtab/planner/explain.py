@@ -89,6 +89,7 @@ def plan_notes(predictor: Predictor, untraceable: str | None, host_shortfall: in
     """Yield the warnings about a plan. `untraceable` is the reason why the plan is rough, if it is."""
     job, budget, dims = predictor.job, predictor.budget, predictor.dims
     if not fits:
+        yield from _sampler_too_large(predictor)
         yield from _assumptions(predictor)
     if job.faults and job.keeps_kernels:
         yield f"{describe_faults(job.faults)} A run that resumes on the same machine keeps these choices."
@@ -232,6 +233,21 @@ def _savings(predictor: Predictor, settings: ExecutionSettings, fastest: Executi
         if chosen < best:
             activity = "training" if phase == "sample" else "evaluation"
             yield f"{activity} samples {plural(chosen, 'completion')} at a time instead of {best}"
+
+
+def _sampler_too_large(predictor: Predictor) -> Iterator[str]:
+    """Say so if the sampler's weights alone rule out every layout, since more devices would not help then."""
+    budget, size = predictor.budget, predictor.stats.weight_bytes
+    if not predictor.work.sampling_calls() or budget.backend != "cuda" or budget.count == 1:
+        return
+    weights, per_node = f"the weights ({format_bytes(size)})", len(budget.node_devices)
+    if size > per_node * budget.capacity:
+        yield (
+            f"A sampler needs all {weights} on one node, and a node has {format_bytes(per_node * budget.capacity)}. "
+            "More nodes would not help. To sample across nodes, export the job to another trainer."
+        )
+    elif size > budget.capacity and not predictor.job.recipe.uses_vllm:
+        yield f"The built-in sampler needs all {weights} on one GPU. sampling.engine=vllm splits them over a node."
 
 
 def _assumptions(predictor: Predictor) -> Iterator[str]:
