@@ -27,6 +27,7 @@ from trimtab.recipe.schema import Recipe
 from trimtab.recipe.stored import secrets_of
 from trimtab.recipe.yaml_io import apply_override
 from trimtab.runs.log import run_log_for
+from trimtab.sampler.cache_shape import next_power_of_two
 from trimtab.training.resolve import budget_on, job_from_row_stats, model_location
 
 MAX_PIXELS, _MAX_IMAGE_TOKENS = 896**2, 1032
@@ -87,17 +88,18 @@ class PresetSizer:
         if not recipe.algorithm.uses_rollouts:  # Longer rows are dropped, so nine in ten should be within the limit.
             sizes = sorted(map(sum, scan.byte_sizes))
             size = sizes[len(sizes) * 9 // 10] + len((recipe.chat.system or "").encode())
-            return max(default, _next_power_of_two(size / BYTES_PER_TOKEN))
+            return max(default, next_power_of_two(math.ceil(size / BYTES_PER_TOKEN)))
         if rewards and all(reward.use in ("exact", "json") for reward in rewards):  # The completion is the answer.
             answers = [scan.index[n].roles.get("answer") for n in range(min(len(scan.index), _ANSWERS_TO_MEASURE))]
             texts = [a if isinstance(a, str) else json.dumps(a, default=str) for a in answers if a is not None]
-            return max(32, _next_power_of_two(max(len(text.encode()) for text in texts) / 2)) if texts else default
+            longest = max((len(text.encode()) for text in texts), default=0)
+            return max(32, next_power_of_two(math.ceil(longest / 2))) if texts else default
         if (
             len(rewards) == 1
             and rewards[0].use == "length"
             and isinstance(target := rewards[0].args.get("target"), int)
         ):
-            return _next_power_of_two(1.5 * target)
+            return next_power_of_two(math.ceil(1.5 * target))
         return default
 
     def _row_stats(self, recipe: Recipe) -> RowStats:
@@ -169,7 +171,3 @@ def require_a_fit(offers: Sequence[PresetOffer], outcome: str) -> None:
 
 def describe_capacity(plan: Plan) -> str:
     return f"{plan.device_name}, with {format_bytes(plan.capacity_bytes)}"
-
-
-def _next_power_of_two(least: float) -> int:
-    return 1 << (math.ceil(least) - 1).bit_length()
